@@ -1,0 +1,5 @@
+# ALiBi's linear bias, on copy
+encoding: alibi
+task: copy
+seed: 0
+# Every other key has a default: the recipe that all encodings share. docs/configs.md lists them.

@@ -1,0 +1,5 @@
+# FIRE's learned bias, on copy
+encoding: fire
+task: copy
+seed: 0
+# Every other key has a default: the recipe that all encodings share. docs/configs.md lists them.

@@ -1,0 +1,5 @@
+# Transformer-XL's relative terms, on copy
+encoding: xl
+task: copy
+seed: 0
+# Every other key has a default: the recipe that all encodings share. docs/configs.md lists them.

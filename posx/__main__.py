@@ -1,0 +1,3 @@
+from posx.cli import main
+
+main()

@@ -1,0 +1,205 @@
+"""posx train, eval and sweep."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from posx.cli import flags
+from posx.cli.output import print_json, say, stdout_console
+from posx.errors import InputError
+
+if TYPE_CHECKING:
+    from posx.config.grid import Overrides
+    from posx.experiments import Outcome
+    from posx.runs import Results
+
+ConfigFile = Annotated[
+    str, Option("--config", metavar="FILE", help="A path, a file in ./configs, or a preset.")
+]
+Lengths = Annotated[
+    list[str] | None,
+    Option("--lengths", metavar="LIST", help="Such as 512,2048, or 2k, or 4x the training length."),
+]
+Extend = Annotated[
+    list[str] | None,
+    Option(
+        "--extend", metavar="LIST", help="linear,ntk,yarn for RoPE; clamp,interpolate for learned."
+    ),
+]
+
+
+def _slurm_option(text: str) -> Any:
+    return Option(metavar="VALUE", help=f"With --slurm: {text}")
+
+
+def train(
+    config: ConfigFile,
+    settings: flags.Settings = None,
+    out: flags.Out = flags.DEFAULT_OUT,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    force: flags.Force = False,
+    trust_code: flags.TrustCode = False,
+    json: flags.Json = False,
+) -> None:
+    """Train one run, and score it at the training length."""
+    from posx import experiments
+    from posx.cli.progress import showing_progress
+    from posx.config.loader import load_study
+    from posx.reports.tables import number
+    from posx.runs import Results
+    from posx.sweeps.slots import Resources
+
+    study, resources = load_study(config, settings, trust_code), Resources(device, threads=threads)
+    with showing_progress() as listener:
+        folder, row = experiments.train(study, Results(out), resources, force, listener)
+    if json:
+        steps = study.cells[0].train.steps
+        print_json({**vars(row), "run": str(folder.path), "name": row.run, "steps": steps})
+        return
+    print(
+        f"{row.label} on {row.task_label} at length {row.length}: "
+        f"exact match {number(row.exact_match or 0)}, "
+        f"token accuracy {number(row.token_accuracy or 0)} (chance {row.chance:.3f}), "
+        f"{'solved' if row.solved else 'NOT solved'}\nRun: {folder.path}"
+    )
+
+
+def evaluate(
+    runs: Annotated[
+        list[str] | None,
+        Argument(metavar="[RUN]...", help="Names or paths. Default: the last trained."),
+    ] = None,
+    lengths: Lengths = None,
+    extend: Extend = None,
+    every: Annotated[bool, Option("--all", help="Score every run in the folder.")] = False,
+    settings: flags.Settings = None,
+    out: flags.Out = flags.DEFAULT_OUT,
+    device: flags.Device = "auto",
+    trust_code: flags.TrustCode = False,
+    json: flags.Json = False,
+) -> None:
+    """Score trained runs at any lengths."""
+    from posx import experiments
+    from posx.cli.progress import showing_progress
+    from posx.runs import Results
+
+    changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend})
+    folders = experiments.choose_runs(Results(out), runs or [], every)
+    with showing_progress() as listener:
+        outcome = experiments.evaluate(folders, changes, device, trust_code, listener)
+    owners = list(dict.fromkeys(folder.results for folder in folders if folder.results))
+    _finish(outcome, owners, json, with_figures=False)
+
+
+def sweep(
+    config: ConfigFile = "sweep.yaml",
+    settings: flags.Settings = None,
+    lengths: Lengths = None,
+    extend: Extend = None,
+    out: flags.Out = flags.DEFAULT_OUT,
+    device: flags.Device = "auto",
+    workers: Annotated[
+        int | None, Option(min=1, metavar="N", help="Runs at once. Default: by cores or GPUs.")
+    ] = None,
+    runs_per_gpu: Annotated[
+        int | None, Option(min=1, max=256, metavar="N", help="Default: up to 4.")
+    ] = None,
+    threads: flags.Threads = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List each run's state, only.")] = False,
+    force: flags.Force = False,
+    tables_only: flags.TablesOnly = False,
+    slurm: Annotated[bool, Option("--slurm", help="Submit to Slurm as a job array.")] = False,
+    no_wait: Annotated[bool, Option("--no-wait", help="With --slurm: submit and return.")] = False,
+    partition: Annotated[str | None, _slurm_option("the partition.")] = None,
+    time: Annotated[str | None, _slurm_option("the limit of a job, such as 90m or 4h.")] = None,
+    gpus: Annotated[str | None, _slurm_option("GPUs for each job.")] = None,
+    account: Annotated[str | None, _slurm_option("the account.")] = None,
+    array_limit: Annotated[str | None, _slurm_option("the most jobs to run at once.")] = None,
+    trust_code: flags.TrustCode = False,
+    json: flags.Json = False,
+) -> None:
+    """Train and score a grid. Running it again does only what is missing."""
+    from posx import experiments
+    from posx.cli.progress import showing_progress
+    from posx.config.loader import load_study
+    from posx.runs import Results
+    from posx.sweeps.slots import Resources
+
+    cluster = {
+        "slurm.partition": partition,
+        "slurm.time": time,
+        "slurm.gpus": gpus,
+        "slurm.account": account,
+        "slurm.array_limit": array_limit,
+    }
+    given = [_flag_of(key) for key, value in {**cluster, "no_wait": no_wait}.items() if value]
+    if given and not slurm:
+        raise InputError(f"{given[0]} is for a cluster; add --slurm")
+    changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend, **cluster})
+    study, results = load_study(config, changes, trust_code), Results(out)
+    if dry_run:
+        _print_states(experiments.sweep_state(study, results), json)
+        return
+    resources = Resources(device, workers, runs_per_gpu, threads)
+    with showing_progress() as listener:
+        outcome = experiments.sweep(
+            study, results, resources, listener, force=force, on_slurm=slurm, wait=not no_wait
+        )
+    if no_wait:
+        _print_states(experiments.sweep_state(study, results), json)
+        say("Add --dry-run to see the state later, and run `posx report` for the tables.")
+        raise Exit(bool(outcome.failures))
+    _finish(outcome, [results] if results.runs() else [], json, with_figures=not tables_only)
+
+
+def _flag_of(key: str) -> str:
+    return f"--{key.rpartition('.')[2].replace('_', '-')}"
+
+
+def _overrides(settings: list[str] | None, by_key: dict[str, Any]) -> "Overrides":
+    """--set, then the flags that are short for a key, so that an error names the flag."""
+    from posx.config.loader import read_overrides
+    from posx.config.tree import Node
+
+    changes = read_overrides(settings)
+    for key, value in by_key.items():
+        if value is not None:
+            text = ",".join(value) if isinstance(value, list) else value
+            changes.append((key, Node(text, f"{_flag_of(key)} {text}")))
+    return changes
+
+
+def _print_states(states: list[dict[str, str]], json: bool) -> None:
+    if json:
+        print_json(states)
+        return
+    for state in states:
+        print(f"{state['state']:<10} {state['run']}  {state['detail']}".rstrip())
+    counts = Counter(state["state"] for state in states)
+    print(f"{len(states)} runs: {', '.join(f'{count} {name}' for name, count in counts.items())}")
+
+
+def _finish(outcome: "Outcome", folders: "list[Results]", json: bool, with_figures: bool) -> None:
+    """Print the tables of these runs, and rewrite those of their folders."""
+    from posx.reports import refresh, terminal
+    from posx.reports.document import Document
+
+    if json:
+        print_json([vars(row) for row in outcome.rows])
+    else:
+        terminal.show(Document(outcome.rows), stdout_console())
+    for results in folders:
+        for problem in refresh(results, with_figures).problems:
+            say(f"warning: {problem}")
+        say(f"Wrote {_written(results.path)}")
+    if outcome.failures:
+        say(f"{len(outcome.failures)} failed: {', '.join(outcome.failures)}")
+        raise Exit(1)
+
+
+def _written(out: Path) -> str:
+    names = [name for name in ("results.csv", "report.md", "report.html") if (out / name).exists()]
+    return ", ".join(str(out / name) for name in names)

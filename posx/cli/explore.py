@@ -1,0 +1,151 @@
+"""posx init, list, sample and check: the commands that train nothing."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from posx import limits
+from posx.cli import flags
+from posx.cli.output import print_json, say, stdout_console
+from posx.errors import InputError
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+_MOST_SAMPLE_TOKENS = 2**26
+
+
+def init(
+    folder: Annotated[Path, Argument(metavar="[DIR]", help="Default: here.")] = Path(),
+    json: flags.Json = False,
+) -> None:
+    """Write editable presets and a Makefile for a new study. Keeps any file that exists."""
+    from posx.study import create_study
+
+    written, kept = create_study(folder)
+    if json:
+        print_json({"written": list(map(str, written)), "kept": list(map(str, kept))})
+        return
+    for path in kept:
+        say(f"Kept your {path}")
+    print(f"Wrote {len(written)} files in {folder.resolve()}.")
+    print(
+        "There, try `posx train --config rope.yaml`, or edit configs/sweep.yaml and `make sweep`."
+    )
+
+
+def list_all(json: flags.Json = False) -> None:
+    """List the encodings, tasks and presets."""
+    from posx.study import catalogue
+
+    found = catalogue()
+    if json:
+        print_json(found)
+        return
+    grid = _table("Encodings, with where each puts position in", "", "absolute", "relative")
+    grid.show_lines = True
+    for kind in ("fixed", "learned"):
+        cells = [
+            [f"{e['name']} ({e['point']})" for e in found["encodings"] if e["cell"] == cell]
+            for cell in (f"absolute, {kind}", f"relative, {kind}")
+        ]
+        grid.add_row(kind, *("\n".join(cell) for cell in cells))
+    grid.caption = "nope, the control, has no encoding."
+    options = _table("Their options", "encoding", "options", "--extend")
+    options.caption = "Any encoding also takes log_scale, random_offset and randomized."
+    for entry in found["encodings"]:
+        if entry["options"]:
+            options.add_row(entry["name"], ", ".join(entry["options"]), ", ".join(entry["extend"]))
+    tasks = _table("Tasks", "task", "what it asks", "options")
+    for entry in found["tasks"]:
+        tasks.add_row(entry["name"], entry["summary"], ", ".join(entry["options"]))
+    presets = _table("Presets", "file", "what it runs")
+    for entry in found["presets"]:
+        presets.add_row(entry["name"], entry["summary"])
+    stdout_console().print(grid, "", options, "", tasks, "", presets)
+
+
+def sample(
+    task: Annotated[str, Option(metavar="NAME", help="A task's name, or a .py file.")] = "copy",
+    length: Annotated[str, Option(metavar="L", help="Tokens in each example.")] = "32",
+    count: Annotated[int, Option(min=1, max=limits.EXAMPLES, metavar="N")] = 1,
+    seed: Annotated[int, Option(min=0, metavar="S", help="As eval.seed.")] = 0,
+    settings: flags.Settings = None,
+    json: flags.Json = False,
+) -> None:
+    """Print a task's test examples, without training."""
+    from posx.batches import generate
+    from posx.config.lengths import parse_length
+    from posx.config.loader import load_parts
+    from posx.config.tree import Node
+    from posx.config.validation import located_in
+    from posx.streams import Stream
+    from posx.tasks.base import UNSCORED
+
+    asked = Node(length, f"--length {length}")
+    with located_in(asked):
+        tokens_each = parse_length(length, train_length=64)
+    if count * tokens_each > _MOST_SAMPLE_TOKENS:
+        raise InputError(f"--count {count}: at most {_MOST_SAMPLE_TOKENS:,} tokens in all")
+    parts = {"task": Node(task, f"--task {task}"), "train.length": Node(tokens_each, asked.where)}
+    built = load_parts(parts, settings).build_task()
+    tokens, targets = generate(built, tokens_each, Stream("test", seed, tokens_each, count=count))
+    examples = list(zip(tokens.tolist(), targets.tolist(), strict=True))
+    if json:
+        print_json([{"tokens": row, "targets": answers} for row, answers in examples])
+        return
+    width = stdout_console().width
+    for row, answers in examples:
+        above = [built.token_name(token) for token in row]
+        below = ["." if token == UNSCORED else built.token_name(token) for token in answers]
+        step = max(map(len, above + below)) + 1
+        per_line = max(1, (width - 8) // step)
+        for start in range(0, len(row), per_line):
+            for title, names in (("tokens ", above), ("targets", below)):
+                print(title, "".join(name.rjust(step) for name in names[start : start + per_line]))
+        print()
+
+
+def check(
+    encodings: Annotated[
+        list[str] | None,
+        Argument(metavar="[ENCODING]...", help="Names or .py files. Default: all built in."),
+    ] = None,
+    settings: flags.Settings = None,
+    device: flags.Device = "auto",
+    json: flags.Json = False,
+) -> None:
+    """Test that encodings keep the contract."""
+    from posx import devices
+    from posx.checks import CHECKS, run_checks
+    from posx.config.loader import load_parts
+    from posx.config.tree import Node
+    from posx.encodings import ENCODINGS
+
+    chosen = devices.choose_device(device)
+    configs = [
+        load_parts({"encoding": Node(name, "posx check")}, settings)
+        for name in encodings or ENCODINGS
+    ]
+    table, findings = _table(f"On {chosen}", "encoding", *CHECKS), []
+    for config in configs:
+        say(f"Checking {config.encoding.label}")
+        found = run_checks(config, chosen)
+        table.add_row(config.encoding.label, *("ok" if f.passed else "FAIL" for f in found))
+        findings += found
+    if json:
+        print_json([vars(finding) for finding in findings])
+    else:
+        table.padding = (0, 0)
+        stdout_console().print(table)
+        for finding in (finding for finding in findings if finding.detail):
+            verdict = "ok" if finding.passed else "FAIL"
+            print(f"{finding.encoding}: {finding.check}: {verdict}: {finding.detail}")
+    raise Exit(not all(finding.passed for finding in findings))
+
+
+def _table(title: str, *columns: Any) -> "Table":
+    from rich.table import Table
+
+    return Table(*columns, title=title, title_justify="left", caption_justify="left")

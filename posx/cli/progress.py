@@ -1,0 +1,105 @@
+"""Showing events: one live view on a terminal, plain lines in a log."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+
+from posx.cli.output import say
+from posx.events import Event, Listener
+
+_LOG_SECONDS = 10
+
+
+@contextmanager
+def showing_progress() -> Iterator[Listener]:
+    if not sys.stderr.isatty():
+        yield _Log().show
+        return
+    view = _LiveView()
+    view.bars.start()
+    try:
+        yield view.show
+    finally:
+        with suppress(OSError):
+            view.bars.stop()
+
+
+class _Log:
+    def __init__(self) -> None:
+        self.finished = self.total = 0
+        self.last_line: dict[tuple[str, str], float] = {}
+
+    def show(self, event: Event) -> None:
+        if event.kind == "planned":
+            self.finished, self.total = int(event.completed), int(event.total)
+            say(f"{self.total} runs: {self.finished} done, {self.total - self.finished} to do")
+        elif event.kind == "note":
+            say(f"{event.run}: {event.text}" if event.run else event.text)
+        elif event.kind in ("done", "failed"):
+            self.finished += 1
+            count = f"[{self.finished}/{self.total}] " if self.total else ""
+            if self.total or event.kind == "failed":
+                ending = "done" if event.kind == "done" else f"FAILED: {event.text}"
+                say(f"{count}{event.run}: {ending}")
+        else:
+            self.advance(event)
+
+    def advance(self, event: Event) -> None:
+        key, now = (event.run, event.kind), time.monotonic()
+        if not event.completed:
+            return
+        ending = event.kind == "training" and event.completed == event.total
+        if ending or now - self.last_line.get(key, -_LOG_SECONDS) >= _LOG_SECONDS:
+            self.last_line[key] = now
+            steps = f"step {event.completed:.0f}/{event.total:.0f}"
+            done = (
+                steps
+                if event.kind == "training"
+                else f"scoring {event.completed / event.total:.0%}"
+            )
+            say(f"{event.run}: {done} {event.text}")
+
+
+class _LiveView(_Log):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=None),
+            TextColumn("{task.fields[text]}", markup=False),
+            TimeRemainingColumn(compact=True),
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=4,
+            speed_estimate_period=3600,
+            redirect_stdout=False,
+        )
+        self.overall: TaskID | None = None
+        self.running: dict[str, tuple[str, TaskID]] = {}
+
+    def show(self, event: Event) -> None:
+        with suppress(OSError):
+            super().show(event)
+            if event.kind == "planned":
+                self.overall = self.bars.add_task("sweep", total=self.total, text="")
+            if event.kind in ("done", "failed"):
+                self._remove(event.run)
+            if self.overall is not None:
+                text = f"{self.finished}/{self.total} runs"
+                self.bars.update(self.overall, completed=self.finished, text=text)
+
+    def advance(self, event: Event) -> None:
+        if self.running.get(event.run, ("",))[0] != event.kind:
+            self._remove(event.run)
+            bar = self.bars.add_task(event.run, completed=int(event.completed), text="")
+            self.running[event.run] = (event.kind, bar)
+        bar = self.running[event.run][1]
+        self.bars.update(bar, completed=event.completed, total=event.total, text=event.text)
+
+    def _remove(self, run: str) -> None:
+        if run in self.running:
+            self.bars.remove_task(self.running.pop(run)[1])

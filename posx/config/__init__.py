@@ -1,0 +1,1 @@
+"""Reading configs: reader -> tree -> grid -> resolved. `loader` joins the steps."""

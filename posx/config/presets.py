@@ -1,0 +1,27 @@
+"""Where configs are found."""
+
+from pathlib import Path
+
+from posx.errors import InputError, suggest
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries a copy of configs/ inside the package.
+PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
+_SUFFIXES = ("", ".yaml", ".yml", ".json")
+
+
+def preset_files() -> list[Path]:
+    return sorted(PRESETS.glob("*.yaml"))
+
+
+def find_config(name: str | Path) -> Path:
+    """That path, else the one in ./configs, else the preset."""
+    given = Path(name).expanduser()
+    for folder in (Path(), Path("configs"), PRESETS):
+        for suffix in _SUFFIXES:
+            path = folder / f"{given}{suffix}"
+            if path.exists() and not path.is_dir():
+                return path
+    nearby = [*Path().glob("*.y*ml"), *Path("configs").glob("*.y*ml"), *preset_files()]
+    hint = suggest(given.name, dict.fromkeys(path.name for path in nearby))
+    raise InputError(f"--config {name}: no such file here, in ./configs or among presets; {hint}")

@@ -1,0 +1,254 @@
+"""One run's config, with every default filled in and every value checked."""
+
+import re
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from posx import limits
+from posx.config.components import Component, PluginFinder, fit_encoding, read_component
+from posx.config.lengths import parse_lengths
+from posx.config.schema import EvalSettings, ModelSettings, TopLevel, TrainSettings
+from posx.config.validation import under, validate
+from posx.encodings import ENCODINGS
+from posx.encodings.base import Sizes
+from posx.errors import OptionError, PosxWarning, suggest
+from posx.identity import describe_options, digest
+from posx.plugins import Plugin
+from posx.records import ScoreRequest, training_settings
+from posx.tasks import TASKS
+from posx.tasks.base import Task
+
+# Raise it when the same config would train differently: old runs then keep their own names.
+TRAINING_REVISION = 1
+
+_SECTIONS: dict[str, Any] = {"model": ModelSettings, "train": TrainSettings, "eval": EvalSettings}
+_SECTION_KEYS = [f"{name}.{key}" for name, kind in _SECTIONS.items() for key in kind.model_fields]
+_DEFAULT_MULTIPLES = (1, 2, 4, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    lengths: list[int]
+    examples: int
+    seed: int
+    extend: list[str]
+    task: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Config:
+    encoding: Component
+    task: Component
+    label: str | None
+    seed: int
+    model: ModelSettings
+    train: TrainSettings
+    eval: Evaluation
+    sizes: Sizes
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, which are valid as a config."""
+        return {
+            "encoding": self.encoding.to_dict("encoding"),
+            "task": self.task.to_dict("task"),
+            "label": self.label,
+            "seed": self.seed,
+            "model": self.model.model_dump(),
+            "train": self.train.model_dump(),
+            "eval": dict(vars(self.eval)),
+        }
+
+    @property
+    def plugins(self) -> dict[str, Plugin]:
+        components = {"encoding": self.encoding, "task": self.task}
+        return {kind: part.plugin for kind, part in components.items() if part.plugin}
+
+    @property
+    def code(self) -> dict[str, int | str]:
+        """Which code trains the run: revision numbers, and a digest of each plug-in's source."""
+        return {
+            "training": TRAINING_REVISION,
+            "encoding": self.encoding.cls.revision,
+            "task": self.task.cls.revision,
+            **{kind: plugin.sha256 for kind, plugin in self.plugins.items()},
+        }
+
+    @cached_property
+    def name(self) -> str:
+        readable = f"{self.encoding.name[:32]}-{self.task.name[:32]}-s{self.seed}"
+        fingerprint = digest({**training_settings(self.to_dict()), "code": self.code})
+        return f"{re.sub(r'[^A-Za-z0-9_-]', '_', readable).lstrip('-')}-{fingerprint}"
+
+    def build_task(self, overrides: dict[str, Any] | None = None) -> Task:
+        return _build_task(self.task, overrides or {})
+
+    def with_eval(self, data: dict[str, Any]) -> "Config":
+        """The same run, with these scoring keys changed."""
+        return replace(self, eval=_resolve_eval(self, {**vars(self.eval), **data}))
+
+    def plain_request(self, length: int) -> ScoreRequest:
+        return ScoreRequest(length, self.eval.examples, self.eval.seed)
+
+    def score_requests(self) -> list[ScoreRequest]:
+        """Every score that `eval` asks of this run, the training length first."""
+        lengths = dict.fromkeys([self.train.length, *self.eval.lengths])
+        plain = [self.plain_request(length) for length in lengths]
+        extensions, overrides = self._variants_that_apply()
+        return [
+            *plain,
+            *(replace(request, extend=method) for method in extensions for request in plain),
+            *(
+                replace(request, task=options)
+                for options in overrides
+                for request in plain
+                if self.build_task(options).min_length <= request.length
+            ),
+        ]
+
+    def left_out(self) -> list[str]:
+        """Says which of the variants that `eval` asks for don't apply to this run."""
+        extensions, _ = self._variants_that_apply()
+        notes = []
+        if methods := [method for method in self.eval.extend if method not in extensions]:
+            notes.append(f"extend {', '.join(methods)} does not apply to {self.encoding.name}")
+        for options in self.eval.task:
+            spelled = f"eval.task {describe_options(options)}"
+            if not options.keys() <= self.task.cls.Options.model_fields.keys():
+                notes.append(f"{spelled} does not apply to {self.task.name}")
+            elif (least := self.build_task(options).min_length) > min(self.eval.lengths):
+                notes.append(f"{spelled} does not apply to {self.task.name} below length {least}")
+        return notes
+
+    def _variants_that_apply(self) -> tuple[list[str], list[dict[str, Any]]]:
+        trained = self.task.options.model_dump(mode="json")
+        extensions = [name for name in self.eval.extend if name in self.encoding.cls.extensions]
+        overrides = [
+            {key: value for key, value in options.items() if value != trained[key]}
+            for options in self.eval.task
+            if options.keys() <= trained.keys()
+        ]
+        return extensions, [options for options in overrides if options]
+
+
+def resolve(data: dict[str, Any], find_plugin: PluginFinder) -> Config:
+    """Raises OptionError."""
+    parts = ("encoding", "task", *_SECTIONS)
+    rest = {key: value for key, value in data.items() if key not in parts}
+    top = validate(TopLevel, "", rest, [*parts, "grid", "slurm", *_SECTION_KEYS])
+    model = validate(ModelSettings, "model", data.get("model"), _SECTION_KEYS)
+    train = validate(TrainSettings, "train", data.get("train"), _SECTION_KEYS)
+    task = read_component("task", data.get("task", {}), find_plugin)
+    encoding, sizes = fit_encoding(
+        read_component("encoding", data.get("encoding", {}), find_plugin),
+        width=model.width,
+        heads=model.heads,
+        layers=model.layers,
+        train_length=train.length,
+    )
+    with under("task"):
+        built = _build_task(task, {})
+    _check_length("train.length", train.length, built, task.name)
+    _check_size(model, train, built, sizes)
+    shortest = train.min_length or built.min_length
+    _check_length("train.min_length", shortest, built, task.name)
+    if shortest > train.length:
+        raise OptionError("train.min_length", f"use at most train.length, {train.length}")
+    train = train.model_copy(update={"min_length": shortest})
+    label = " ".join(top.label.split()) if top.label else None
+    unscored = Config(
+        encoding, task, label or None, top.seed, model, train, Evaluation([], 0, 0, [], []), sizes
+    )
+    return replace(unscored, eval=_resolve_eval(unscored, data.get("eval")))
+
+
+def restore(settings: dict[str, Any], plugins: dict[str, Plugin]) -> Config:
+    """The inverse of `Config.to_dict`."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PosxWarning)  # shown when the config was first read
+        return resolve(settings, lambda kind, _: plugins[kind])
+
+
+def _build_task(task: Component, overrides: dict[str, Any]) -> Task:
+    options = task.options
+    if overrides:
+        options = validate(task.cls.Options, "", {**options.model_dump(), **overrides})
+    built: Task = task.cls(options)
+    for attribute in ("vocab_size", "min_length"):
+        if not isinstance(getattr(built, attribute, None), int):
+            raise OptionError("", f"{task.name} must set {attribute} to a whole number")
+    return built
+
+
+def _resolve_eval(config: Config, data: Any) -> Evaluation:
+    settings = validate(EvalSettings, "eval", data, _SECTION_KEYS)
+    task, trained = config.build_task(), config.train.length
+    positions = config.encoding.options.randomized or limits.LENGTH
+    if settings.lengths is None:
+        lengths = [trained * multiple for multiple in _DEFAULT_MULTIPLES]
+        lengths = [length for length in lengths if length <= min(task.max_length, positions)]
+    else:
+        with under("eval.lengths"):
+            lengths = sorted({trained, *parse_lengths(settings.lengths, trained)})
+    for length in lengths:
+        _check_length("eval.lengths", length, task, config.task.name)
+    if lengths[-1] > positions:
+        raise OptionError(
+            "eval.lengths",
+            f"{lengths[-1]} tokens can't get distinct positions out of encoding.randomized, "
+            f"{positions}; raise that, or score shorter lengths",
+        )
+
+    methods = list(dict.fromkeys(method.strip().lower() for method in settings.extend))
+    classes = [*ENCODINGS.values(), config.encoding.cls]
+    known = dict.fromkeys(method for cls in classes for method in cls.extensions)
+    for method in methods:
+        if method not in known:
+            raise OptionError("eval.extend", f"unknown '{method}'; {suggest(method, known)}")
+    with under("eval.task"):
+        overrides = [_resolve_override(config, options, lengths) for options in settings.task]
+    return Evaluation(lengths, settings.examples, settings.seed, methods, overrides)
+
+
+def _resolve_override(
+    config: Config, options: dict[str, Any], lengths: list[int]
+) -> dict[str, Any]:
+    own = config.task.cls.Options.model_fields
+    known = {key for cls in TASKS.values() for key in cls.Options.model_fields} | set(own)
+    for key in options:
+        if key not in known:
+            raise OptionError(key, f"unknown key; {suggest(key, own)}")
+    if not options.keys() <= own.keys():
+        return options  # for another task of the same sweep
+    task = config.build_task(options)
+    if task.vocabulary() != config.build_task().vocabulary():
+        raise OptionError("", "this changes the vocabulary, so set it under `task:` and train")
+    _check_length("", lengths[-1], task, config.task.name)
+    return {key: task.options.model_dump(mode="json")[key] for key in sorted(options)}
+
+
+def _check_length(key: str, length: int, task: Task, name: str) -> None:
+    if length < task.min_length:
+        raise OptionError(key, f"{length} is too short for {name}; use {task.min_length} or more")
+    if length > task.max_length:
+        raise OptionError(
+            key,
+            f"{length} is too long for {name} with these options; "
+            f"use {task.max_length} or less, or give the task more symbols",
+        )
+
+
+def _check_size(model: ModelSettings, train: TrainSettings, task: Task, sizes: Sizes) -> None:
+    layers = model.layers * (4 + 2 * model.ff_ratio) * model.width**2
+    count = layers + (2 * task.vocab_size + sizes.max_position) * model.width
+    if count > limits.PARAMETERS:
+        raise OptionError(
+            "model.width",
+            f"about {count:,} parameters, past the limit of {limits.PARAMETERS:,}; "
+            "lower width or layers",
+        )
+    if train.batch_size * train.length > limits.STEP_TOKENS:
+        raise OptionError(
+            "train.batch_size", f"batch_size x length may be at most {limits.STEP_TOKENS:,} tokens"
+        )

@@ -1,0 +1,22 @@
+import torch
+from torch import Tensor
+
+from posx.encodings.base import Block, Encoding
+
+
+class ALiBi(Encoding):
+    """Subtracts slope[head] x distance from each score."""
+
+    point = "score"
+    relative = True
+    paper = "Press et al. 2022, arXiv:2108.12409"
+    distance_only = True
+
+    def score(self, block: Block) -> Tensor:
+        return -self.slopes(block.q.device)[:, None, None] * block.distance
+
+    def slopes(self, device: torch.device) -> Tensor:
+        """[H]. Heads past the largest power of two take the slopes half way between the others'."""
+        power = 1 << (self.sizes.heads.bit_length() - 1)
+        head = torch.arange(1, self.sizes.heads + 1, device=device)
+        return 2 ** (-8 / power * torch.where(head <= power, head, head - power - 0.5))

@@ -1,0 +1,149 @@
+"""The contract of a positional encoding.
+
+Shapes: B examples, H heads, T tokens, Q queries, K keys, D model width, d head width.
+`B|1` is a dimension that may be broadcast.
+"""
+
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from posx import limits, options
+from posx.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """All that an encoding knows of the model."""
+
+    width: int
+    heads: int
+    layers: int
+    train_length: int
+    max_position: int  # the highest position id that training uses
+    max_distance: int  # the longest distance, in position ids, that training uses
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some queries and keys of one layer. Keys later than a query are masked afterwards."""
+
+    layer: int
+    q: Tensor  # [B, H, Q, d]
+    k: Tensor  # [B, H, K, d]
+    positions: Tensor  # [B|1, T], of the whole sequence
+    queries: slice  # which of the T tokens are this block's queries
+    keys: slice
+    inputs: Tensor | None = None  # [B, T, D], the layer's normalised input, whole
+    prepared: Any = None  # what `prepare` returned for this layer
+
+    @property
+    def query_positions(self) -> Tensor:
+        """[B|1, 1, Q, 1]"""
+        return self.positions[:, None, self.queries, None]
+
+    @property
+    def key_positions(self) -> Tensor:
+        """[B|1, 1, 1, K]"""
+        return self.positions[:, None, None, self.keys]
+
+    @property
+    def distance(self) -> Tensor:
+        """[B|1, 1, Q, K] integers, from each query back to each key; 0 for a later key."""
+        return (self.query_positions - self.key_positions).clamp_(min=0)
+
+    def part(self, queries: slice, keys: slice) -> "Block":
+        """The block of these tokens, which are counted from the start of the sequence."""
+        if (queries, keys) == (self.queries, self.keys):
+            return self
+        q = self.q[:, :, queries.start - self.queries.start : queries.stop - self.queries.start]
+        k = self.k[:, :, keys.start - self.keys.start : keys.stop - self.keys.start]
+        return replace(self, q=q, k=k, queries=queries, keys=keys)
+
+
+@dataclass(frozen=True)
+class Extension:
+    """How a trained encoding is stretched, and to which length. It never follows the input."""
+
+    method: str
+    length: int
+
+
+class Encoding(nn.Module):
+    """Overrides the hooks that its formula needs. Hooks keep no state between calls."""
+
+    class Options(options.Options):
+        """The options that go with any encoding."""
+
+        log_scale: bool = False
+        random_offset: int | None = Field(None, ge=2, le=limits.LENGTH)
+        randomized: int | None = Field(None, ge=2, le=limits.LENGTH)
+
+    # What it is. `posx check` tests these claims.
+    point: ClassVar[Literal["embedding", "query_key", "score"] | None] = None
+    relative: ClassVar[bool] = False
+    learned: ClassVar[bool] = False
+    shift_exception: ClassVar[str] = ""  # why a relative encoding still notices a shift
+    paper: ClassVar[str] = ""
+    note: ClassVar[str] = ""  # printed under tables that show its plain scores
+    extensions: ClassVar[tuple[str, ...]] = ()
+    revision: ClassVar[int] = 1  # raise it when the same options would train differently
+
+    # What makes it fast.
+    distance_only: bool = False  # `score` depends on nothing but layer, head and distance
+    constant_past: int | None = None  # `score` and `value` treat all keys this far back alike
+
+    def __init__(self, options: Any, sizes: Sizes) -> None:
+        super().__init__()
+        self.options = options
+        self.sizes = sizes
+        self.extension: Extension | None = None
+        self.log_scale: nn.Parameter | None = None
+        if options.log_scale:
+            # Start as plain attention for a query half way along a training example.
+            start = 1 / torch.tensor(sizes.train_length / 2).log1p()
+            self.log_scale = nn.Parameter(start.repeat(sizes.layers, sizes.heads))
+
+    @classmethod
+    def resolve(cls, options: Any, sizes: Sizes) -> dict[str, Any]:
+        """Check the options against the sizes, and return the defaults that derive from them."""
+        return {}
+
+    def embed(self, x: Tensor, positions: Tensor) -> Tensor:
+        """x [B, T, D] and positions [T] or [B, T] -> [B, T, D], once, before the first layer."""
+        return x
+
+    def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
+        """The queries [B, H, Q, d] and keys [B, H, T, d] to use in place of the block's."""
+        return block.q, block.k
+
+    def prepare(self, block: Block) -> Any:
+        """Work on the whole sequence, done once a layer. Later hooks get it as `block.prepared`."""
+        return None
+
+    def score(self, block: Block) -> Tensor | None:
+        """A bias that broadcasts to [B, H, Q, K], added to q.k / sqrt(d) as it is."""
+        return None
+
+    def value(self, block: Block, weights: Tensor) -> Tensor | None:
+        """A term [B, H, Q, d] added to the output, linear in the weights [B, H, Q, K]."""
+        return None
+
+    def overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Encoding, hook)
+
+    def extended(self, method: str, length: int) -> "Encoding":
+        """A copy that is stretched to `length` by one of its `extensions`."""
+        if method not in self.extensions:
+            raise InputError(f"{type(self).__name__} has no extension '{method}'")
+        stretched = deepcopy(self)
+        stretched.extension = Extension(method, length)
+        return stretched

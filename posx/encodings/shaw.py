@@ -1,0 +1,57 @@
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from posx import limits
+from posx.encodings.base import Block, Encoding, Sizes
+from posx.errors import warn
+
+
+class Shaw(Encoding):
+    """Adds a trained vector for each clipped distance to the key, and another to the value.
+
+    Each layer has its own tables, which its heads share.
+    """
+
+    class Options(Encoding.Options):
+        clip: int | None = Field(None, ge=1, le=limits.LENGTH)
+        init_std: float = Field(1.0, ge=0)
+
+    point = "query_key"
+    relative = True
+    learned = True
+    paper = "Shaw et al. 2018, arXiv:1803.02155"
+
+    def __init__(self, options: Any, sizes: Sizes) -> None:
+        super().__init__(options, sizes)
+        self.constant_past = options.clip
+        shape = (sizes.layers, options.clip + 1, sizes.head_width)
+        self.key_table = nn.Parameter(options.init_std * torch.randn(shape))
+        self.value_table = nn.Parameter(torch.zeros(shape))
+
+    @classmethod
+    def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
+        clip = options.clip or max(1, sizes.train_length // 4)
+        if clip > sizes.max_distance:
+            warn(
+                f"shaw: distances {sizes.max_distance + 1}..{clip} stay untrained, since training "
+                f"never reaches them; lower clip from {clip}"
+            )
+        return {"clip": clip}
+
+    # Both terms go through [B, H, Q, clip + 1], so no vector is ever made for a pair of tokens.
+
+    def score(self, block: Block) -> Tensor:
+        by_distance = block.q @ (self.key_table[block.layer].T * self.sizes.head_width**-0.5)
+        return by_distance.gather(-1, self._rows(block))
+
+    def value(self, block: Block, weights: Tensor) -> Tensor:
+        by_distance = weights.new_zeros(*weights.shape[:-1], self.options.clip + 1)
+        by_distance = by_distance.scatter_add(-1, self._rows(block), weights)
+        return by_distance @ self.value_table[block.layer]
+
+    def _rows(self, block: Block) -> Tensor:
+        """[B, H, Q, K]"""
+        return block.distance.clamp_(max=self.options.clip).expand(*block.q.shape[:3], -1)

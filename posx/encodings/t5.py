@@ -1,0 +1,67 @@
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from posx import limits
+from posx.encodings.base import Block, Encoding, Sizes
+from posx.errors import OptionError, warn
+
+
+class T5(Encoding):
+    """Adds a trained bias for each head and bucket of distances. All layers share one table."""
+
+    class Options(Encoding.Options):
+        buckets: int | None = Field(None, ge=2, le=4096)
+        max_distance: int | None = Field(None, ge=2, le=limits.LENGTH)
+        # From a table of zeros, no head looks at the previous token and recall is not learned.
+        init_std: float = Field(1.5, ge=0)
+
+    point = "score"
+    relative = True
+    learned = True
+    paper = "Raffel et al. 2020, arXiv:1910.10683"
+    distance_only = True
+
+    bucket_of: Tensor
+
+    def __init__(self, options: Any, sizes: Sizes) -> None:
+        super().__init__(options, sizes)
+        self.table = nn.Parameter(options.init_std * torch.randn(options.buckets, sizes.heads))
+        distances = range(options.max_distance + 1)
+        buckets = [bucket(r, options.buckets, options.max_distance) for r in distances]
+        self.register_buffer("bucket_of", torch.tensor(buckets), persistent=False)
+
+    @classmethod
+    def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
+        max_distance = options.max_distance or max(sizes.train_length // 2, options.buckets or 2)
+        buckets = options.buckets or min(32, max(2, max_distance // 2))
+        if max_distance <= buckets // 2:
+            raise OptionError("max_distance", f"use more than half of buckets, {buckets // 2}")
+        reached = bucket(sizes.max_distance, buckets, max_distance)
+        if reached < buckets - 1:
+            warn(
+                f"t5: buckets {reached + 1}..{buckets - 1} stay untrained, since training reaches "
+                f"no distance past {sizes.max_distance}; lower max_distance from {max_distance}"
+            )
+        return {"buckets": buckets, "max_distance": max_distance}
+
+    def score(self, block: Block) -> Tensor:
+        # F.embedding, since the gradient of table[index] varies from run to run on several threads.
+        by_distance = F.embedding(self.bucket_of, self.table).T  # [H, max_distance + 1]
+        index = block.distance.clamp_(max=self.options.max_distance)
+        bias = by_distance.gather(1, index.view(1, -1).expand(self.sizes.heads, -1))
+        return bias.view(self.sizes.heads, len(index), *index.shape[2:]).transpose(0, 1)
+
+
+def bucket(distance: int, buckets: int, max_distance: int) -> int:
+    """Half of the buckets hold one distance each. The rest widen on a log scale."""
+    exact = buckets // 2
+    if distance < exact:
+        return distance
+    share = math.log(distance / exact) / math.log(max_distance / exact)
+    # The 1e-9 keeps a distance that lies exactly on an edge from rounding down.
+    return min(buckets - 1, exact + int(share * (buckets - exact) + 1e-9))

@@ -1,0 +1,1 @@
+"""What `posx show` measures and draws."""

@@ -1,0 +1,47 @@
+"""The report as Markdown."""
+
+import re
+
+from posx.reports.document import Document
+from posx.reports.tables import Cell, Table, interval_text
+
+_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+# An underscore inside a word starts no emphasis, so `hard_alibi` stays readable as plain text.
+_SPECIAL = re.compile(r"[\\`*\[\]|~$<>&]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def escape(text: str) -> str:
+    one_line = " ".join(text.split())
+    return _SPECIAL.sub(lambda match: _ENTITIES.get(match[0], f"\\{match[0]}"), one_line)
+
+
+def render(document: Document) -> str:
+    parts = ["# posx results", escape(" ".join(document.legend))]
+    if document.troubles:
+        parts += ["## Not scored", _bullets(document.troubles)]
+    if document.choice_table:
+        parts.append(render_table(document.choice_table, "##"))
+    for section in document.sections:
+        for table in section.tables():
+            parts.append(render_table(table, "##" if table is section.means else "###"))
+    set_up = [f"{name}: {text}" for name, text in document.set_up().items()]
+    return "\n\n".join([*parts, "## Set-up", _bullets(set_up)]) + "\n"
+
+
+def render_table(table: Table, heading: str) -> str:
+    lines = [
+        [escape(text) for text in table.header],
+        ["---", *["---:"] * (len(table.header) - 1)],
+        *([_cell(cell) for cell in row] for row in table.rows),
+    ]
+    grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    notes = escape(" ".join(table.notes))
+    return "\n\n".join(filter(None, [f"{heading} {escape(table.title)}", grid, notes]))
+
+
+def _cell(cell: Cell) -> str:
+    return " ".join(filter(None, [escape(cell.text), interval_text(cell), cell.remark]))
+
+
+def _bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {escape(line)}" for line in lines)

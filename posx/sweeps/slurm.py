@@ -1,0 +1,226 @@
+"""Sweeps as Slurm job arrays. The state comes from squeue and the run folders, never from sacct."""
+
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from posx import files
+from posx.config.schema import SlurmSettings, minutes_in
+from posx.errors import InputError, PosxError, warn
+from posx.events import Event, Listener
+from posx.identity import digest
+from posx.jobs import Job, inspect
+from posx.runs import Results
+from posx.stopping import Interrupted, StopFlag, stop_on_signals
+from posx.sweeps.pool import Pool, record_loss
+from posx.sweeps.slots import Resources, make_slots
+from posx.sweeps.worker import SLURM_WARNING
+
+_BUNDLE_SECONDS = 600
+_WARNING_SECONDS = 30  # before the time limit; saving takes far less
+_MAX_TIMEOUTS = 20
+_MAX_ARRAY = 1000  # Slurm's default MaxArraySize
+_LONGEST_POLL_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """What one Slurm job does: a small local sweep."""
+
+    jobs: list[dict[str, Any]]
+    results: Path
+    resources: Resources
+
+    def __call__(self) -> None:
+        results = Results(self.results)
+        jobs = [Job.from_message(message) for message in self.jobs]
+        try:
+            with stop_on_signals(SLURM_WARNING) as stop:
+                slots = make_slots(self.resources, len(jobs))
+                Pool(results, slots, self.resources.threads, _log_event).run(jobs, stop)
+        except InputError as error:
+            for job in jobs:
+                record_loss(job, results, str(error))
+            raise
+        except Interrupted:
+            # All is saved. After its warning, submitit's own handler requeues the job;
+            # after SIGTERM, Slurm has already decided whether to.
+            if signal.SIGUSR2 in stop.signals:
+                signal.raise_signal(signal.SIGUSR2)
+            sys.exit(128 + signal.SIGTERM)
+
+    def checkpoint(self) -> Any:
+        """submitit requeues what this returns. The run folders hold all of the progress."""
+        return _submitit().helpers.DelayedSubmission(self)
+
+
+def check_available() -> None:
+    _submitit()
+    if not shutil.which("sbatch"):
+        raise InputError("--slurm: sbatch is not on the PATH; run this on a cluster's login node")
+
+
+def queued_runs(results: Results) -> dict[str, str]:
+    """The Slurm job, such as `812_3 (running)`, of each run that is queued or running."""
+    ledger = _read_ledger(results)
+    if not ledger or not shutil.which("squeue"):
+        return {}
+    command = ["squeue", "--noheader", "--array", "--format=%i %T", f"--name={_job_name(results)}"]
+    reply = subprocess.run(command, capture_output=True, text=True)
+    if reply.returncode:
+        raise PosxError(f"squeue failed, so posx can't tell what is queued: {reply.stderr.strip()}")
+    states = dict(line.split()[:2] for line in reply.stdout.splitlines() if line.strip())
+    return {run: f"{job} ({states[job].lower()})" for run, job in ledger.items() if job in states}
+
+
+def submit(
+    jobs: list[Job],
+    results: Results,
+    settings: SlurmSettings,
+    resources: Resources,
+    listener: Listener,
+) -> None:
+    """Queue those of the jobs that are not queued already."""
+    if resources.device == "auto":  # a job that was given a GPU must not fall back to the CPU
+        resources = replace(resources, device="cuda" if settings.gpus else "cpu")
+    cpus = settings.cpus or max(
+        resources.threads or 1, settings.gpus * (resources.runs_per_gpu or 4)
+    )
+    with results.locked("slurm"):
+        queued = queued_runs(results)
+        fresh = [job for job in jobs if job.name not in queued]
+        if len(fresh) < len(jobs):
+            listener(Event("note", text=f"{len(jobs) - len(fresh)} runs are already queued"))
+        if not fresh:
+            return
+        groups = bundle(fresh, settings, cpus)
+        bundles = [
+            Bundle([job.to_message() for job in group], results.path.resolve(), resources)
+            for group in groups
+        ]
+        ids = _sbatch(bundles, results, settings, cpus)
+        placed = {job.name: id for id, group in zip(ids, groups, strict=True) for job in group}
+        files.write_json(_ledger_path(results), {**_read_ledger(results), **placed})
+    text = f"Submitted {len(fresh)} runs as Slurm job {ids[0].split('_')[0]}, in {len(ids)} parts"
+    listener(Event("note", text=text))
+
+
+def bundle(jobs: list[Job], settings: SlurmSettings, cpus: int) -> list[list[Job]]:
+    """Short runs share a Slurm job, since a scheduler can take longer than they do."""
+    budget = min(_BUNDLE_SECONDS, minutes_in(settings.time) * 60 / 2) * cpus
+    size = settings.runs_per_job or max(1, int(budget / max(map(_rough_seconds, jobs))))
+    size = max(size, -(-len(jobs) // _MAX_ARRAY))
+    return [jobs[start : start + size] for start in range(0, len(jobs), size)]
+
+
+def watch(jobs: list[Job], results: Results, listener: Listener, stop: StopFlag) -> dict[str, str]:
+    """Wait for the jobs, and return the reason for each failure. Stopping leaves them queued."""
+    failures, pause = {}, 0.5
+    while jobs:
+        wake = time.monotonic() + pause
+        while time.monotonic() < wake:
+            stop.check()
+            time.sleep(0.1)
+        pause = min(pause * 1.2, _LONGEST_POLL_SECONDS)
+        try:
+            queued = queued_runs(results)
+        except PosxError as error:
+            warn(str(error))
+            continue
+        unfinished = []
+        for job in jobs:
+            state, reason = inspect(job, results.run(job.name))
+            if job.name not in queued and state in ("pending", "started", "unscored"):
+                number = _read_ledger(results).get(job.name)
+                logs = _ledger_path(results).parent
+                state, reason = "failed", f"Slurm job {number} ended first; see {logs}/{number}_*"
+                record_loss(job, results, reason)
+            if state == "done":
+                listener(Event("done", job.name))
+            elif reason:
+                failures[job.name] = reason
+                listener(Event("failed", job.name, reason))
+            else:
+                unfinished.append(job)
+        jobs = unfinished
+    return failures
+
+
+def _sbatch(
+    bundles: list[Bundle], results: Results, settings: SlurmSettings, cpus: int
+) -> list[str]:
+    submitit = _submitit()
+    executor = submitit.SlurmExecutor(_ledger_path(results).parent, max_num_timeout=_MAX_TIMEOUTS)
+    executor.update_parameters(
+        job_name=_job_name(results),
+        partition=settings.partition,
+        account=settings.account,
+        time=minutes_in(settings.time),
+        gres=f"gpu:{settings.gpus}" if settings.gpus else None,
+        cpus_per_task=cpus,
+        mem=settings.memory,
+        array_parallelism=settings.array_limit,
+        signal_delay_s=_WARNING_SECONDS,
+        stderr_to_stdout=True,
+        wckey=None,
+        additional_parameters={"requeue": True},
+        srun_args=[f"--cpus-per-task={cpus}"],  # some versions of srun don't inherit it
+    )
+    try:
+        with submitit.helpers.clean_env():  # in case this is itself inside an allocation
+            return [job.job_id for job in executor.submit_array(bundles)]
+    except submitit.core.utils.FailedJobError as error:
+        raise InputError(f"Slurm refused the job; check the slurm settings. {error}") from error
+
+
+def _rough_seconds(job: Job) -> float:
+    """On one CPU core, to within a small factor."""
+    model, train = job.config.model, job.config.train
+
+    def operations(tokens: int, length: int) -> int:
+        return (
+            2
+            * tokens
+            * model.layers
+            * model.width
+            * ((4 + 2 * model.ff_ratio) * model.width + length)
+        )
+
+    training = 3 * train.steps * operations(train.batch_size * train.length, train.length)
+    scoring = sum(operations(r.examples * r.length, r.length) for r in job.requests)
+    return 1 + (training + scoring) / 3e10
+
+
+def _job_name(results: Results) -> str:
+    return f"posx-{digest(str(results.path.resolve()))}"
+
+
+def _ledger_path(results: Results) -> Path:
+    return results.path / "slurm" / "jobs.json"
+
+
+def _read_ledger(results: Results) -> dict[str, str]:
+    """The Slurm job that each run was last given to."""
+    path = _ledger_path(results)
+    ledger = files.read_json(path) if path.exists() else {}
+    if not isinstance(ledger, dict):
+        raise files.damaged(path, "expected runs and their jobs")
+    return ledger
+
+
+def _log_event(event: Event) -> None:
+    if event.kind in ("done", "failed", "note"):
+        print(event.kind, event.run, event.text, flush=True)
+
+
+def _submitit() -> Any:
+    try:
+        import submitit
+    except ImportError:
+        raise InputError("--slurm needs submitit; run `pip install submitit`") from None
+    return submitit

@@ -1,0 +1,59 @@
+"""The contract of a task."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from posx import limits, options
+from posx.streams import Integers, Stream
+
+UNSCORED = -100
+
+
+class Task:
+    """Makes examples of an exact length, and knows their answers by a second route.
+
+    A subclass sets `vocab_size` and `min_length`, and defines `generate`, `chance`, and either
+    `source` or `solve`.
+    """
+
+    Options: ClassVar[type[options.Options]] = options.Options
+    revision: ClassVar[int] = 1  # raise it when the same options would give other examples
+
+    vocab_size: int
+    min_length: int
+    max_length: int = limits.LENGTH
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
+        """Tokens and targets, both [random.count, length]. A target is UNSCORED or a token."""
+        raise NotImplementedError(f"{type(self).__name__} must define generate")
+
+    def source(self, tokens: list[int]) -> int | None:
+        """Where the answer stands among these tokens, which end at a scored position."""
+        return None
+
+    def solve(self, tokens: list[int]) -> int:
+        """The right output after these tokens, worked out from them alone."""
+        place = self.source(tokens)
+        if place is None:
+            raise NotImplementedError(f"{type(self).__name__} must define solve or source")
+        return tokens[place]
+
+    def chance(self, length: int) -> float:
+        """The token accuracy of a guess."""
+        raise NotImplementedError(f"{type(self).__name__} must define chance")
+
+    def token_name(self, token: int) -> str:
+        return str(token)
+
+    def vocabulary(self) -> list[str]:
+        return [self.token_name(token) for token in range(self.vocab_size)]
+
+
+def blank_examples(count: int, length: int, token: int) -> tuple[Integers, Integers]:
+    """Tokens that are all `token` and targets that are all unscored, both [count, length]."""
+    shape = (count, length)
+    return np.full(shape, token, dtype=np.int64), np.full(shape, UNSCORED, dtype=np.int64)

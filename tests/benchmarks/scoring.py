@@ -1,0 +1,86 @@
+"""Scoring long copy examples: against the peer, against nope, and peak memory."""
+
+import re
+import resource
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from posx import devices
+from posx.batches import held_out_batch
+from posx.building import new_model
+from tests.benchmarks import peer
+from tests.benchmarks.timing import default_config, fastest, in_turns, print_table, ratio, spread
+
+SIX = ["sinusoidal", "learned", "shaw", "t5", "rope", "alibi"]
+TOKENS = 8192  # in one forward pass, as `posx eval` takes them on a CPU
+MEMORY_LENGTH = 65_536
+
+
+def _ours(name, length, device):
+    config = default_config(name, "copy")
+    count = max(1, TOKENS // length)
+    batch = held_out_batch(config, config.build_task(), length, ("test", 0), count).to(device)
+    model = new_model(config).to(device).eval()
+    return config, batch, partial(model, batch.tokens, last=batch.targets.shape[1])
+
+
+@torch.inference_mode()
+def against_peer(device, threads, length=2048):
+    rows = []
+    for name in peer.ENCODINGS:
+        config, batch, ours = _ours(name, length, device)
+        settings, contenders = peer.settings(config, device), {"posx": ours}
+        for setting in settings:
+            rival = peer.Peer(config, device, setting, max_length=length)
+            rival.model.eval()
+            contenders[setting] = partial(rival.logits, batch)
+        with devices.using_threads(threads):
+            first = in_turns(contenders, device, 1)
+            best = fastest(first, settings)
+            equal = fastest(first, [s for s in settings if s.precision == "float32"])
+            times = in_turns({key: contenders[key] for key in ("posx", best, equal)}, device, 5)
+        ratios = [f"{ratio(times[setting], times['posx']):.1f}x" for setting in (best, equal)]
+        rows.append([name, spread(times["posx"]), spread(times[best]), best, *ratios])
+    header = ["encoding", "posx, ms", "peer, ms", "peer's setting", "ratio", "at equal precision"]
+    print_table(f"Scoring {TOKENS // length} x {length} tokens, threads: {threads}", header, rows)
+
+
+@torch.inference_mode()
+def against_nope(device, threads):
+    rows = {name: [name] for name in ["nope", *SIX]}
+    for length in (2048, 8192):
+        with devices.using_threads(threads):
+            times = in_turns({name: _ours(name, length, device)[2] for name in rows}, device, 7)
+        for name, row in rows.items():
+            row += [spread(times[name]), f"{ratio(times[name], times['nope']):.2f}x"]
+    header = ["encoding", "4 x 2,048, ms", "of nope's", "1 x 8,192, ms", "of nope's"]
+    print_table(f"Scoring against nope, threads: {threads}", header, rows.values())
+
+
+def memory(device):
+    rows = []
+    for name in SIX:
+        command = [sys.executable, "-m", __name__, name, str(MEMORY_LENGTH), str(device)]
+        peak = float(subprocess.run(command, capture_output=True, check=True).stdout)
+        rows.append([name, f"{peak / 1e9:.2f}"])
+    what = "GPU memory" if device.type == "cuda" else "resident memory of the whole process"
+    print_table(f"One example of {MEMORY_LENGTH:,} tokens", ["encoding", f"peak {what}, GB"], rows)
+
+
+def _print_peak_bytes(name, length, device):
+    with torch.inference_mode():
+        _ours(name, length, device)[2]()
+    if device.type == "cuda":
+        print(torch.cuda.max_memory_allocated(device))
+    elif sys.platform == "darwin":
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    else:  # ru_maxrss would include the parent's peak
+        print(1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
+
+
+if __name__ == "__main__":
+    _print_peak_bytes(sys.argv[1], int(sys.argv[2]), torch.device(sys.argv[3]))

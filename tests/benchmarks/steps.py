@@ -1,0 +1,62 @@
+"""The training step, on the same batches."""
+
+import statistics
+from functools import partial
+
+from posx import devices
+from posx.batches import training_batch
+from posx.training import Trainer
+from tests.benchmarks import peer
+from tests.benchmarks.timing import default_config, fastest, in_turns, print_table, ratio, spread
+
+STEPS, FIRST_STEP, ROUNDS = 12, 1000, 9
+
+
+def _ours(trainer):
+    trainer.step = FIRST_STEP
+    for _ in range(STEPS):
+        trainer.advance()
+
+
+def _theirs(rival, batches):
+    for batch in batches:
+        rival.step(batch)
+
+
+def _batches(config, task):
+    return [training_batch(config, task, FIRST_STEP + step) for step in range(STEPS)]
+
+
+def run(device, threads):
+    rows, ratios = [], []
+    for task_name in ("copy", "recall"):
+        for name in peer.ENCODINGS:
+            config = default_config(name, task_name)
+            trainer = Trainer(config, device, devices.choose_precision("auto", device))
+            # The peer's batches are made beforehand. posx pays for its own.
+            batches = [batch.to(device) for batch in _batches(config, trainer.task)]
+            settings = peer.settings(config, device)
+            contenders = {
+                s: partial(_theirs, peer.Peer(config, device, s), batches) for s in settings
+            }
+            contenders["posx"] = partial(_ours, trainer)
+            contenders["batches"] = partial(_batches, config, trainer.task)
+            with devices.using_threads(threads):
+                times = in_turns(contenders, device, ROUNDS)
+            best = fastest(times, settings)
+            equal = fastest(times, [s for s in settings if s.precision == trainer.precision])
+            ratios.append(ratio(times[best], times["posx"]))
+            rows.append(
+                [
+                    f"{name}, {task_name}",
+                    spread(times["posx"], STEPS),
+                    spread(times[best], STEPS),
+                    best,
+                    f"{ratios[-1]:.2f}x",
+                    f"{ratio(times[equal], times['posx']):.2f}x",
+                    f"{ratio(times['batches'], times['posx']):.1%}",
+                ]
+            )
+    rows.append(["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}x", "", ""])
+    header = ["cell", "posx, ms", "peer, ms", "peer's setting", "ratio", "at equal precision"]
+    print_table(f"Training step, threads: {threads}", [*header, "batch's share"], rows)

@@ -1,0 +1,51 @@
+"""Timing contenders in turns, so that a noisy machine slows all of them alike."""
+
+import statistics
+import time
+
+import torch
+
+from posx.config.loader import load_study
+
+
+def default_config(encoding, task, **train):
+    return load_study({"encoding": encoding, "task": task, "train": train}).cells[0]
+
+
+def seconds(work, device):
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def in_turns(contenders, device, rounds):
+    """The seconds that each took in each round, after one round to warm up."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, work in contenders.items():
+            times[name].append(seconds(work, device))
+    return {name: values[1:] for name, values in times.items()}
+
+
+def ratio(slower, faster):
+    return statistics.median(a / b for a, b in zip(slower, faster, strict=True))
+
+
+def spread(times, per=1):
+    """Milliseconds: the median, and the quartiles."""
+    low, median, high = (1000 * value / per for value in statistics.quantiles(times, n=4))
+    return f"{median:.1f} ({low:.1f}-{high:.1f})"
+
+
+def fastest(times, names):
+    return min(names, key=lambda name: statistics.median(times[name]))
+
+
+def print_table(title, header, rows):
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
