@@ -149,7 +149,7 @@ def _differs_from_nope(subject: _Subject) -> str | None:
     if type(subject.encoding) is NoPE:
         return "it is the control"
     control, tokens = deepcopy(subject.model), subject.tokens(subject.config.train.length)
-    control.encoding = NoPE(NoPE.Options(), subject.config.sizes)
+    control.encoding = NoPE(subject.config.encoding.options, subject.config.sizes)
     control.encoding.log_scale = subject.encoding.log_scale
     with torch.no_grad():
         if _gap(subject.model(tokens), control(tokens)) <= _TOLERANCE:

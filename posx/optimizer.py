@@ -13,62 +13,93 @@ from torch.optim.adamw import adamw
 from posx.config.schema import TrainSettings
 from posx.model import Transformer
 
-_MOMENTUM = 0.95
+_MOMENTUM = 0.9
 _BETAS = (0.9, 0.99)
-# Jordan et al. 2024, "Muon: an optimizer for hidden layers in neural networks".
-_NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+# Each step maps a singular value s to a s + b s^3 + c s^5: the odd quintic nearest to 1 over the
+# range that the step before it leaves. Three take 0.01..1 to 0.72..1.28, and trained as well as
+# Muon's usual five.
+_NEWTON_SCHULZ = [(8.0551, -23.2774, 17.0226), (3.6242, -2.6866, 0.5242), (2.6621, -1.9623, 0.4444)]
 
 
 def orthogonalize(x: Tensor) -> Tensor:
-    """[N, rows, columns], rows <= columns -> the same with every singular value near 1."""
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    """[N, rows, columns] -> the same, with every singular value near 1."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalize(x.mT).mT
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1e-7)
     for a, b, c in _NEWTON_SCHULZ:
         gram = torch.bmm(x, x.mT)
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        x = torch.bmm(factor, x)
     return x
 
 
+class _Stack:
+    """Matrices of one shape, which become views of one tensor so that one operation moves all."""
+
+    def __init__(self, matrices: list[nn.Parameter]) -> None:
+        self.matrices = matrices
+        self.weights = torch.stack([matrix.detach() for matrix in matrices])
+        self.momentum = torch.zeros_like(self.weights)
+        for matrix, view in zip(matrices, self.weights, strict=True):
+            matrix.data = view
+
+    def gradients(self) -> Tensor:
+        return torch.stack(
+            [torch.zeros_like(m) if m.grad is None else m.grad for m in self.matrices]
+        )
+
+    def step(self, gradients: Tensor, lr: float, weight_decay: float) -> None:
+        self.momentum.lerp_(gradients, 1 - _MOMENTUM)
+        update = orthogonalize(gradients.lerp_(self.momentum, _MOMENTUM))
+        _, rows, columns = update.shape
+        self.weights.mul_(1 - lr * weight_decay)
+        self.weights.sub_(update, alpha=lr * max(1, rows / columns) ** 0.5)
+
+
 class Optimizer:
+    """`state` is a flat dict of tensors, which are updated in place."""
+
     def __init__(self, model: Transformer, settings: TrainSettings) -> None:
         self.settings = settings
         self.state: dict[str, Tensor] = {}
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.muon: dict[str, list[nn.Parameter]] = defaultdict(list)
+        self.parameters = list(model.parameters())
         self.adamw: dict[str, nn.Parameter] = {}
-        for name, p in self.parameters.items():
+        by_shape: dict[str, list[nn.Parameter]] = defaultdict(list)
+        for name, p in model.named_parameters():
             if settings.optimizer == "muon" and name.startswith("layers.") and p.ndim == 2:
-                self.muon[f"{min(p.shape)}x{max(p.shape)}.momentum"].append(p)
+                by_shape[f"{p.shape[0]}x{p.shape[1]}"].append(p)
             else:
                 self.adamw[name] = p
                 self.state[f"{name}.mean"] = torch.zeros_like(p)
                 self.state[f"{name}.square"] = torch.zeros_like(p)
                 self.state[f"{name}.step"] = p.new_zeros(())
-        for key, matrices in self.muon.items():
-            self.state[key] = torch.stack([_wide(torch.zeros_like(p)) for p in matrices])
+        self.stacks = [_Stack(matrices) for matrices in by_shape.values()]
+        for shape, stack in zip(by_shape, self.stacks, strict=True):
+            self.state[f"{shape}.momentum"] = stack.momentum
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
         """Use up the gradients. Nothing here waits for the device."""
-        parameters = list(self.parameters.values())
-        if self.settings.clip:
-            nn.utils.clip_grad_norm_(parameters, self.settings.clip, foreach=_foreach(parameters))
-        self._step_muon(lr * self.settings.muon_ratio)
-        self._step_adamw(lr)
-        for p in parameters:
+        settings = self.settings
+        stacked = [stack.gradients() for stack in self.stacks]
+        others = {name: p.grad for name, p in self.adamw.items() if p.grad is not None}
+        if settings.clip:
+            gradients = [*stacked, *others.values()]
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            torch._foreach_mul_(gradients, (settings.clip / (norm + 1e-6)).clamp_(max=1))
+        for stack, gradient in zip(self.stacks, stacked, strict=True):
+            stack.step(gradient, lr * settings.muon_ratio, settings.weight_decay)
+        # Only the layers' matrices decay, under either optimiser.
+        decayed = {k: g for k, g in others.items() if k.startswith("layers.") and g.ndim == 2}
+        self._step_adamw(decayed, lr, settings.weight_decay)
+        self._step_adamw({k: g for k, g in others.items() if k not in decayed}, lr, 0)
+        for p in self.parameters:
             p.grad = None
 
-    def _step_muon(self, lr: float) -> None:
-        for key, matrices in self.muon.items():
-            gradients = torch.stack([_wide(p.grad) for p in matrices if p.grad is not None])
-            momentum = self.state[key].lerp_(gradients, 1 - _MOMENTUM)
-            updates = orthogonalize(gradients.lerp_(momentum, _MOMENTUM))
-            for p, update in zip(matrices, updates, strict=True):
-                if self.settings.weight_decay:
-                    p.mul_(1 - lr * self.settings.weight_decay)
-                _wide(p).sub_(update, alpha=lr * max(1, p.shape[0] / p.shape[1]) ** 0.5)
-
-    def _step_adamw(self, lr: float) -> None:
-        gradients = {name: p.grad for name, p in self.adamw.items() if p.grad is not None}
+    def _step_adamw(self, gradients: dict[str, Tensor], lr: float, weight_decay: float) -> None:
+        if not gradients:
+            return
         parameters: list[Tensor] = [self.adamw[name] for name in gradients]
         means, squares, steps = (
             [self.state[f"{name}.{part}"] for name in gradients]
@@ -87,15 +118,7 @@ class Optimizer:
             beta1=_BETAS[0],
             beta2=_BETAS[1],
             lr=lr,
-            weight_decay=self.settings.weight_decay if self.settings.optimizer == "adamw" else 0,
+            weight_decay=weight_decay,
             eps=1e-8,
             maximize=False,
         )
-
-
-def _foreach(parameters: list[nn.Parameter]) -> bool | None:
-    return True if parameters[0].is_cpu else None
-
-
-def _wide(matrix: Tensor) -> Tensor:
-    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix

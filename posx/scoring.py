@@ -104,11 +104,11 @@ def _add(
     scored, right = targets != UNSCORED, logits.argmax(-1) == targets
     loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
     # A logit of -inf would leave the loss finite.
-    loss = torch.where(logits.sum().isfinite(), loss, torch.nan).item()
+    loss = torch.where(logits.sum().isfinite(), loss, torch.nan)
     counts, hits = scored.sum(1).tolist(), right.sum(1).tolist()
     tally.examples += len(counts)
     tally.exact += sum(hit == count for hit, count in zip(hits, counts, strict=True))
     tally.tokens += sum(counts)
     tally.right += sum(hits)
-    tally.loss += loss
+    tally.loss += loss.item()
     tally.exact_chance += sum(chance**count for count in counts)

@@ -21,17 +21,17 @@ class ModelSettings(Options):
 class TrainSettings(Options):
     length: int = Field(64, ge=2, le=limits.LENGTH)
     min_length: int | None = Field(None, ge=1, le=limits.LENGTH)
-    steps: int = Field(4000, ge=1, le=10**9)
+    steps: int = Field(4500, ge=1, le=10**9)
     batch_size: int = Field(16, ge=1, le=limits.EXAMPLES)
     optimizer: Literal["muon", "adamw"] = "muon"
     lr: float = Field(0.02, gt=0)
-    muon_ratio: float = Field(0.5, gt=0)
-    weight_decay: float = Field(0, ge=0)
+    muon_ratio: float = Field(1, gt=0)
+    weight_decay: float = Field(0.1, ge=0)
     clip: float = Field(1, ge=0)
     warmup_steps: int = Field(50, ge=0)
-    decay_share: float = Field(0.3, ge=0, le=1)
-    growth_share: float = Field(0.15, ge=0, le=1)
-    length_skew: float = Field(1, ge=0.1, le=10)
+    decay_share: float = Field(0.6, ge=0, le=1)
+    growth_share: float = Field(0.05, ge=0, le=1)
+    length_skew: float = Field(4, ge=0.1, le=10)
     precision: Literal["auto", "float32", "bf16"] = "auto"
     checkpoint_every: int = Field(500, ge=1)
     log_every: int = Field(50, ge=1)

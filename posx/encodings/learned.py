@@ -12,7 +12,7 @@ class Learned(Encoding):
     """Adds a trained vector for each position, as in BERT and GPT-2."""
 
     class Options(Encoding.Options):
-        init_std: float = Field(1.0, ge=0)
+        init_std: float = Field(0.1, ge=0)
 
     point = "embedding"
     learned = True

@@ -74,5 +74,7 @@ class RoPE(Encoding):
         if self.options.layout == "half":
             pairs = torch.complex(*wide.chunk(2, dim=-1)) * rotors
             return torch.cat([pairs.real, pairs.imag], dim=-1).to(x.dtype)
-        pairs = torch.view_as_complex(wide.contiguous().unflatten(-1, (-1, 2))) * rotors
+        # The model keeps tokens before heads in memory, so in that order this copies nothing.
+        by_token = wide.transpose(1, 2).contiguous().unflatten(-1, (-1, 2))
+        pairs = torch.view_as_complex(by_token).transpose(1, 2) * rotors
         return torch.view_as_real(pairs).flatten(-2).to(x.dtype)

@@ -17,8 +17,8 @@ class T5(Encoding):
     class Options(Encoding.Options):
         buckets: int | None = Field(None, ge=2, le=4096)
         max_distance: int | None = Field(None, ge=2, le=limits.LENGTH)
-        # From a table of zeros, no head looks at the previous token and recall is not learned.
-        init_std: float = Field(1.5, ge=0)
+        # Noise sets the heads apart. At 1.5, some seeds never grow a previous-token head.
+        init_std: float = Field(0.5, ge=0)
 
     point = "score"
     relative = True

@@ -117,9 +117,9 @@ def attention_maps(run: Run, length: int) -> Tensor:
 def _blocks(run: Run, batch: Batch) -> Iterator[Block]:
     """Each layer's whole sequence, as attention gets it."""
     model = run.model
-    inputs: list[Tensor] = []
+    residuals: list[Tensor] = []
     hooks = [
-        layer.attention_norm.register_forward_hook(lambda _, __, out: inputs.append(out))
+        layer.register_forward_pre_hook(lambda _, arguments: residuals.append(arguments[0]))
         for layer in model.layers
     ]
     try:
@@ -128,8 +128,8 @@ def _blocks(run: Run, batch: Batch) -> Iterator[Block]:
         for hook in hooks:
             hook.remove()
     for index, layer in enumerate(model.layers):
-        q, k, _ = layer.project(inputs[index])
-        yield open_block(q, k, model.encoding, index, batch.positions, inputs[index])
+        q, k, _, inputs = layer.project(residuals[index])
+        yield open_block(q, k, model.encoding, index, batch.positions, inputs)
 
 
 def _logits_at(run: Run, block: Block, query: int) -> Tensor:
@@ -150,7 +150,9 @@ def _measure(run: Run, length: int) -> AtLength:
             if (source := task.source(tokens[: offset + column + 1])) is not None:
                 distances.append(offset + column - source)
                 right_at_distance.append(right[row, column])
-    queries = [offset + column for column in _spread(scored.any(0).nonzero()[0], _ENTROPY_QUERIES)]
+    queries = [
+        offset + column for column in _spread(np.flatnonzero(scored.any(0)), _ENTROPY_QUERIES)
+    ]
     entropy = [
         torch.stack([_entropy(_logits_at(run, block, query)) for query in queries]).mean((0, 1))
         for block in _blocks(run, batch)

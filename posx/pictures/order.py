@@ -35,8 +35,7 @@ def shuffle_trial(title: str, model: Transformer, causal: bool) -> Trial:
         vectors = torch.randn(1, len(words), encoding.sizes.width)
 
     def outputs(x: Tensor) -> Tensor:
-        inputs = layer.attention_norm(encoding.embed(x, torch.arange(len(words))))
-        q, k, v = layer.project(inputs)
+        q, k, v, inputs = layer.project(encoding.embed(x, torch.arange(len(words))))
         mixed = attend_plainly(open_block(q, k, encoding, inputs=inputs), v, encoding, causal)
         return mixed[0].transpose(0, 1).flatten(1)
 

@@ -55,7 +55,7 @@ def score_figure(panels: list[Panel], scores: list[str]) -> Figure:
 def curve_figure(panel: Panel, curves: dict[str, list[CurvePoint]]) -> Figure:
     figure = Figure((5.2, 3.1), layout="constrained")
     axes, styles = figure.subplots(), _styles(panel.series)
-    drawn = set()
+    drawn: set[str] = set()
     for series in panel.series:
         style = {key: styles[series.label][key] for key in ("color", "linestyle")}
         for run in sorted({row.run for row in series.rows} & curves.keys() - drawn):

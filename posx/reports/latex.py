@@ -51,7 +51,7 @@ def render(document: Document) -> str:
 def _escape_character(character: str) -> str:
     if character in _ESCAPES:
         return _ESCAPES[character]
-    base, *marks = unicodedata.normalize("NFD", character)
+    base, *marks = list(unicodedata.normalize("NFD", character))
     printable = base.isascii() and base.isprintable() and set(marks) <= _ACCENTS
     # pdflatex stops at a character that its fonts lack.
     return character if printable and ord(character) < 0x100 else f"(U+{ord(character):04X})"

@@ -9,7 +9,7 @@ from posx.training import Trainer
 from tests.benchmarks import peer
 from tests.benchmarks.timing import default_config, fastest, in_turns, print_table, ratio, spread
 
-STEPS, FIRST_STEP, ROUNDS = 12, 1000, 9
+STEPS, FIRST_STEP, ROUNDS = 10, 1000, 7
 
 
 def _ours(trainer):

@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import pytest
+
+from posx.encodings import ENCODINGS
+
+TEMPLATE = """
+import torch
+import posx
+
+class Mine(posx.Encoding):
+    point = "score"
+    relative = True
+    def score(self, block):
+        return -0.2 * block.distance
+{}
+"""
+INIT = "def __init__(self, options, sizes):\n    super().__init__(options, sizes)\n    "
+SMALL = ("--set", "model={width: 16, heads: 2}", "--set", "train.length=16")
+
+BROKEN = [
+    ("causal", "def embed(self, x, positions): return x + x.mean(1, keepdim=True)"),
+    ("causal", "def score(self, block): return -block.distance / block.positions.shape[1]"),
+    (
+        "stateless",
+        "longest = 0\n"
+        "def score(self, block):\n"
+        "    self.longest = max(self.longest, block.positions.shape[1])\n"
+        "    return -9 * block.distance / self.longest",
+    ),
+    ("fast paths", "constant_past = 4"),
+    (
+        "fast paths",
+        "distance_only = True\n"
+        "def score(self, block): return -block.distance / (1 + block.query_positions)",
+    ),
+    (
+        "fast paths",
+        "def score(self, block):\n"
+        "    i, j = (torch.arange(x.shape[2]) for x in (block.q, block.k))\n"
+        "    return -(i[:, None] - j).abs() * 0.2",
+    ),
+    ("not nope", "def score(self, block): return 0 * block.distance + 1.0"),
+    ("finite", "def score(self, block): return (block.distance / 30).exp()"),
+    (
+        "save/load",
+        INIT + "self.c = torch.rand(())\ndef score(self, b): return -self.c * b.distance",
+    ),
+    ("shift", "def score(self, block): return block.key_positions.sin()"),
+    ("shift", "relative = False"),
+    ("shift", "point = None"),
+    ("learned", "learned = True"),
+    ("learned", "learned = True\n" + INIT + "self.unused = torch.nn.Parameter(torch.zeros(3))"),
+    (
+        # A table of zeros would hide this.
+        "shift",
+        "learned = True\n" + INIT + "self.c = torch.nn.Parameter(torch.zeros(()))\n"
+        "def score(self, block): return self.c * block.key_positions.sin() - block.distance",
+    ),
+]
+
+
+def write_plugin(body):
+    Path("mine.py").write_text(TEMPLATE.format("".join(f"    {x}\n" for x in body.splitlines())))
+    return "mine.py"
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, []) for name in ENCODINGS),
+        ("rope", ["--set", "encoding={fraction: 0.5, layout: half}"]),
+        ("shaw", ["--set", "encoding.log_scale=true"]),
+    ],
+)
+def test_built_in_encodings_keep_the_contract(cli, name, options, device):
+    findings = cli("check", name, *SMALL, *options, "--device", device, "--json").json
+    assert [finding["passed"] for finding in findings] == [True] * 8
+
+
+def test_a_sound_plugin_passes(cli):
+    assert "FAIL" not in cli("check", write_plugin("distance_only = True"), *SMALL).out
+
+
+@pytest.mark.parametrize(("check", "body"), BROKEN)
+def test_each_check_catches_its_fault(cli, check, body):
+    findings = cli("check", write_plugin(body), *SMALL, "--device", "cpu", "--json", expect=1).json
+    (finding,) = [finding for finding in findings if finding["check"] == check]
+    assert not finding["passed"] and "Error" not in finding["detail"]
+
+
+def test_a_plugin_that_only_works_in_float32_is_caught_at_its_own_line(cli):
+    body = "def score(self, b): return b.q @ torch.ones(b.q.shape[-1], 1) * b.distance"
+    out = cli("check", write_plugin(body), *SMALL, "--device", "cpu", expect=1).out
+    assert "finite: FAIL: mine.py:10: RuntimeError" in out
