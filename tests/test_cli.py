@@ -8,10 +8,7 @@ from hatchling.builders.wheel import WheelBuilder
 
 from tests.helpers import ROOT, SIX, python
 
-ROW_KEYS = (
-    "run task encoding variant seed train_length length examples status token_accuracy "
-    "exact_match chance solved settings"
-).split()
+ROW_KEYS = ["run", "task", "encoding", "variant", "seed", "train_length", "length", "examples", "status", "token_accuracy", "exact_match", "chance", "solved", "settings"]
 
 
 def test_help_imports_nothing_heavy():
@@ -20,7 +17,7 @@ def test_help_imports_nothing_heavy():
         "assert not {'torch', 'numpy', 'pandas', 'pydantic', 'rich'} & set(sys.modules)"
     )
     assert all(
-        name in out for name in "train eval sweep report init list sample show check".split()
+        name in out for name in ["train", "eval", "sweep", "report", "init", "list", "sample", "show", "check"]
     )
 
 

@@ -36,8 +36,8 @@ def test_a_run_of_format_1_loads_and_scores_alike(cli):
 
 
 def test_names_outlive_releases():
-    assert name_of({"encoding": "rope"}) == "PIN1"
-    assert name_of({"encoding": "t5", "task": "recall", "seed": 2}) == "PIN2"
+    assert name_of({"encoding": "rope"}) == "rope-copy-s0-99b65a5dad5c"
+    assert name_of({"encoding": "t5", "task": "recall", "seed": 2}) == "t5-recall-s2-fa94da8fe0bd"
 
 
 def test_only_what_affects_training_is_in_the_name():

@@ -33,7 +33,9 @@ class Shaw(Encoding):
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
-        clip = options.clip or max(1, sizes.train_length // 4)
+        # At a quarter, copy mostly stalls: the value term counts off the first `clip` symbols, and
+        # no head is left to match the rest by content.
+        clip = options.clip or sizes.train_length // 2
         if clip > sizes.max_distance:
             warn(
                 f"shaw: distances {sizes.max_distance + 1}..{clip} stay untrained, since training "

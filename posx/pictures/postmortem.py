@@ -35,6 +35,8 @@ def attention_figure(maps: dict[int, Tensor], title: str, train_length: int) -> 
         image = axes.imshow(weights, cmap="Blues", norm=PowerNorm(0.4, 0, 1), extent=extent)
         if length > train_length:
             axes.axhline(train_length, color=COLOURS[5], linestyle="--", linewidth=0.8)
+        # A margin, or the axis would hide a head that looks only at the first token.
+        axes.set(xlim=(-0.04 * length, length), ylim=(1.03 * length, -0.5))
         axes.tick_params(labelsize=7)
         axes.set_title(f"layer {layer}, head {head}, length {length}", size=8)
     figure.colorbar(image, ax=grid, shrink=0.4, label="weight (dashed line: training length)")

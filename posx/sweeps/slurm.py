@@ -1,10 +1,12 @@
 """Sweeps as Slurm job arrays. The state comes from squeue and the run folders, never from sacct."""
 
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -171,8 +173,11 @@ def _sbatch(
         additional_parameters={"requeue": True},
         srun_args=[f"--cpus-per-task={cpus}"],  # some versions of srun don't inherit it
     )
+    # Inside an allocation, its SLURM_ variables would confuse the new jobs. This one finds Slurm.
+    kept = {name: os.environ[name] for name in ["SLURM_CONF"] if name in os.environ}
     try:
-        with submitit.helpers.clean_env():  # in case this is itself inside an allocation
+        with submitit.helpers.clean_env() if "SLURM_JOB_ID" in os.environ else nullcontext():
+            os.environ.update(kept)
             return [job.job_id for job in executor.submit_array(bundles)]
     except submitit.core.utils.FailedJobError as error:
         raise InputError(f"Slurm refused the job; check the slurm settings. {error}") from error

@@ -42,7 +42,7 @@ class _Channel:
             self.stop.requested = True
 
     def relay(self, event: Event) -> None:
-        if event.kind != "note":
+        if event.completed != event.total:  # notes and last steps always go through
             if time.monotonic() - self.last_progress < _EVENT_INTERVAL:
                 return
             self.last_progress = time.monotonic()

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,7 @@ def test_a_preempted_job_resumes_after_the_user_logs_out(cli, cluster, preempt):
     (job,) = queue()
     slurm(*preempt, job)
     wait_for(lambda: "PENDING" in slurm("squeue", "--job", job, "--format=%T"))
+    time.sleep(2)  # Slurm refuses to launch a job in the second in which it stopped it
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # or Slurm waits two minutes
     assert "Submitted" not in cli(*SWEEP).err
     assert "resuming from step" in next(Path("results/slurm").glob("*.out")).read_text()
