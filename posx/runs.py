@@ -267,7 +267,7 @@ def _holding(path: Path, wait: bool) -> Iterator[None]:
         lock.release()
 
 
-def is_stored_plugin(path: Path) -> bool:
+def lies_in_a_run(path: Path) -> bool:
     return any((folder / _RECORD).exists() for folder in path.resolve().parents[:2])
 
 

@@ -134,7 +134,8 @@ def test_scoring_makes_no_tensor_of_length_squared(name):
 def test_shaw_scores_32768_tokens_in_under_2_gb():
     peak = python(
         "import resource, sys, posx\n"
-        "posx.train({'encoding': 'shaw', 'train': {'steps': 1}, 'eval': {'examples': 1}}, device='cpu')\n"
+        "config = {'encoding': 'shaw', 'train': {'steps': 1}, 'eval': {'examples': 1}}\n"
+        "posx.train(config, device='cpu')\n"
         "rows = posx.evaluate(lengths=32768, device='cpu')\n"
         "assert list(rows.status) == ['ok', 'ok']\n"
         "peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss\n"

@@ -8,7 +8,10 @@ from hatchling.builders.wheel import WheelBuilder
 
 from tests.helpers import ROOT, SIX, python
 
-ROW_KEYS = ["run", "task", "encoding", "variant", "seed", "train_length", "length", "examples", "status", "token_accuracy", "exact_match", "chance", "solved", "settings"]
+ROW_KEYS = (
+    "run task encoding variant seed train_length length examples status token_accuracy "
+    "exact_match chance solved settings"
+).split()
 
 
 def test_help_imports_nothing_heavy():
@@ -17,7 +20,7 @@ def test_help_imports_nothing_heavy():
         "assert not {'torch', 'numpy', 'pandas', 'pydantic', 'rich'} & set(sys.modules)"
     )
     assert all(
-        name in out for name in ["train", "eval", "sweep", "report", "init", "list", "sample", "show", "check"]
+        name in out for name in "train eval sweep report init list sample show check".split()
     )
 
 

@@ -119,3 +119,12 @@ def test_a_files_name_cannot_lead_out_of_the_results_folder(study):
     shutil.copy(study / "kerple.py", ".. $x.py")
     path = Path(posx.train(tiny(encoding="./.. $x.py", label="../../x")).path[0])
     assert path.parent == Path("results/runs") and path.name.startswith("____x-copy")
+
+
+def test_tied_weights_are_saved_and_prints_stay_off_json(cli, study, config):
+    path = study / "kerple.py"
+    tied = "        self.twin = self.log_strength\n        print('built')\n\n    def score"
+    path.write_text(path.read_text().replace("\n    def score", tied))
+    reply = cli("train", "--config", config, "--json")
+    encoding = posx.load_run(reply.json["run"]).model.encoding
+    assert "built" in reply.err and encoding.twin is encoding.log_strength and encoding.twin.any()

@@ -4,12 +4,13 @@ import logging
 import os
 import sys
 import warnings
+from contextlib import nullcontext
 
 import typer
 
 from posx import __version__
 from posx.cli import experiment, explore, report, show
-from posx.cli.output import say
+from posx.cli.output import only_json_on_stdout, say
 from posx.errors import PosxError
 
 app = typer.Typer(
@@ -58,7 +59,10 @@ def run(arguments: list[str]) -> int:
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        with warnings.catch_warnings():
+        with (
+            warnings.catch_warnings(),
+            only_json_on_stdout() if "--json" in arguments else nullcontext(),
+        ):
             warnings.showwarning = show_once
             app(arguments, prog_name="posx")
     except SystemExit as stop:

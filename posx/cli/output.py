@@ -2,11 +2,15 @@
 
 import json
 import sys
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+_json_stream: ContextVar[TextIO | None] = ContextVar("json_stream", default=None)
 
 
 def say(text: str) -> None:
@@ -14,8 +18,19 @@ def say(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
+@contextmanager
+def only_json_on_stdout() -> Iterator[None]:
+    """Sends every other print, such as a plug-in's, to stderr."""
+    token = _json_stream.set(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _json_stream.reset(token)
+
+
 def print_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False))
+    print(json.dumps(value, allow_nan=False), file=_json_stream.get())
 
 
 def stdout_console() -> "Console":

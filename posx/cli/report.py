@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from posx.cli import flags
-from posx.cli.output import say, stdout_console
+from posx.cli.output import print_json, say, stdout_console
 from posx.errors import InputError, suggest
 
 
@@ -44,7 +44,7 @@ def report(
     """Make tables and figures from stored scores. Prints one format, and writes all."""
     from posx.reports import FORMATS, View, terminal, write_report
 
-    format_name = "json" if json else format_name and format_name.lower()
+    format_name = format_name and format_name.lower()
     if format_name and format_name not in FORMATS:
         raise InputError(f"--format {format_name}: {suggest(format_name, FORMATS)}")
     if settings and not config:
@@ -61,7 +61,9 @@ def report(
         }
     view = View(where or (), asked, best, baseline)
     document = write_report(sources or [], out, view, with_figures=not tables_only)
-    if format_name:
+    if json:
+        print_json([vars(row) for row in document.rows])
+    elif format_name:
         print(FORMATS[format_name](document), end="")
     else:
         terminal.show(document, stdout_console(), with_seeds=seeds)

@@ -16,7 +16,7 @@ from posx.config.tree import Node
 from posx.config.validation import located_in, validate
 from posx.errors import InputError
 from posx.plugins import Plugin, describe_error, plugin_line
-from posx.runs import is_stored_plugin
+from posx.runs import lies_in_a_run
 
 ConfigSource = str | Path | Mapping[str, Any]
 # `key=value` as on the command line, or values by dotted key.
@@ -41,19 +41,20 @@ def load_study(
     source: ConfigSource, overrides: OverrideSource = None, trust_code: bool = False
 ) -> Study:
     """Validates every cell of the grid, and writes nothing."""
+    config_path = None
     if isinstance(source, Mapping):
         tree = Node.of(dict(source), "config")
     else:
-        path = find_config(source)
-        log.info("Config: %s", path)
-        tree = read_file(path)
+        config_path = find_config(source)
+        log.info("Config: %s", config_path)
+        tree = read_file(config_path)
     # As in Compose files, x- keys are a place to keep anchors.
     tree = tree.without(*(key for key in tree.value if key.startswith("x-")))
 
     @cache  # so that every cell gets the same text, even if the file is being edited
     def read_plugin(path: Path) -> Plugin:
         plugin = Plugin.read(path)
-        if is_stored_plugin(path):
+        if lies_in_a_run(path) or (config_path and lies_in_a_run(config_path)):
             plugin.require_trust(trust_code)
         return plugin
 

@@ -128,7 +128,8 @@ def _draw_bias(axes: Axes, bias: Tensor) -> None:
         # Where a head is blind (-inf) its line ends, in a mark that shows even a single point.
         last = [int(seen.nonzero().max())] if seen.any() and not seen.all() else []
         colour = COLOURS[head % len(COLOURS)]
-        axes.plot(values, label=label, color=colour, linewidth=1.2, marker="X", markevery=last)
+        marker = "X" if last else ""
+        axes.plot(values, label=label, color=colour, linewidth=1.2, marker=marker, markevery=last)
     axes.legend(fontsize=7, ncols=1 + len(bias) // 9)
 
 

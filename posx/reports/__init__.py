@@ -1,5 +1,6 @@
 """From stored scores to tables and figures. Nothing in this package imports torch."""
 
+import hashlib
 import json
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
@@ -12,7 +13,7 @@ from posx.errors import InputError, warn
 from posx.reports import latex, markdown, selection
 from posx.reports.comparison import check_baseline
 from posx.reports.document import Document
-from posx.reports.rows import Row, merge, to_csv, to_json
+from posx.reports.rows import Row, merge, runs_in_csv, to_csv, to_json
 from posx.reports.sources import read_curves, read_sources
 from posx.runs import Results
 
@@ -46,6 +47,7 @@ def write_report(sources: list[Path], out: Path, view: View, with_figures: bool)
         rows, problems = read_sources(sources or [out])
         document = _select(rows, problems, view)
         kept = _rows_to_store(sources, out, rows, document)
+        _keep_if_irreplaceable(results, {row.run for row in kept})
         summary = {"cells": document.summary(), "choices": [vars(c) for c in document.choices]}
         for name, text in {
             "results.csv": to_csv(kept),
@@ -108,3 +110,16 @@ def _rows_to_store(
         return rows
     has_own = Results(out).runs() or (out / "results.csv").exists()
     return merge([*document.rows, *(read_sources([out])[0] if has_own else [])])
+
+
+def _keep_if_irreplaceable(results: Results, still_listed: set[str]) -> None:
+    """Before results.csv is rewritten, copy it aside if it has runs that are nowhere else."""
+    path = results.path / "results.csv"
+    if not path.is_file():
+        return
+    content = files.read_bytes(path)
+    listed = runs_in_csv(content)
+    if gone := listed - still_listed - {folder.path.name for folder in results.runs()}:
+        copy = path.with_name(f"results-{hashlib.sha256(content).hexdigest()[:8]}.csv")
+        files.write_atomically(copy, content)
+        warn(f"{len(gone)} runs of {path} have no folder in runs/; its rows are kept in {copy}")

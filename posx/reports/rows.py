@@ -190,9 +190,8 @@ def to_frame(rows: list[Row]) -> "DataFrame":
     return frame.astype({"token_accuracy": float, "exact_match": float})
 
 
-def read_csv(path: Path) -> list[Row]:
+def _csv_reader(content: bytes) -> "csv.DictReader[str]":
     """Also as a spreadsheet saves it again: with a BOM, in cp1252, or with semicolons."""
-    content = files.read_bytes(path)
     try:
         text = content.decode(
             "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
@@ -200,7 +199,19 @@ def read_csv(path: Path) -> list[Row]:
     except UnicodeError:
         text = content.decode("cp1252", errors="replace")
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    reader = csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    return csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+
+
+def runs_in_csv(content: bytes) -> set[str]:
+    """A file that is not posx's counts as one unknown run."""
+    try:
+        return {line["run"] for line in _csv_reader(content) if line["run"]}
+    except (csv.Error, KeyError):
+        return {"unknown"}
+
+
+def read_csv(path: Path) -> list[Row]:
+    reader = _csv_reader(files.read_bytes(path))
     rows = []
     try:
         for line in reader:

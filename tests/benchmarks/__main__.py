@@ -6,7 +6,7 @@ from importlib.metadata import version
 from posx import devices
 from tests.benchmarks import commands, scoring, solving, steps
 
-PARTS = ["step", "scoring", "memory", "commands", "solve"]
+PARTS = ["step", "profile", "scoring", "memory", "commands", "solve"]
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -28,6 +28,8 @@ if "step" in arguments.only:
     # One thread is how posx trains a model of this size.
     for threads in sorted({1, cores} if device.type == "cpu" else {1}):
         steps.run(device, threads)
+if "profile" in arguments.only and device.type == "cpu":
+    steps.profile(device)
 if "scoring" in arguments.only:
     scoring.against_peer(device, cores)
     scoring.against_nope(device, cores)

@@ -1,7 +1,10 @@
 """The training step, on the same batches."""
 
 import statistics
+from collections import Counter
 from functools import partial
+
+import torch
 
 from posx import devices
 from posx.batches import training_batch
@@ -60,3 +63,37 @@ def run(device, threads):
     rows.append(["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}x", "", ""])
     header = ["cell", "posx, ms", "peer, ms", "peer's setting", "ratio", "at equal precision"]
     print_table(f"Training step, threads: {threads}", [*header, "batch's share"], rows)
+
+
+def profile(device, name="sinusoidal"):
+    """Where the step goes, in the cell where posx gains least."""
+    config = default_config(name, "copy")
+    trainer, rival = (
+        Trainer(config, device, "float32"),
+        peer.Peer(config, device, peer.Setting(True, "float32")),
+    )
+    sides = [partial(_ours, trainer), partial(_theirs, rival, _batches(config, trainer.task))]
+    kinds = {
+        "aten::mm": "linear layers",
+        "aten::bmm": "Muon's products",
+        "aten::baddbmm": "Muon's products",
+    }
+    spent = [Counter(), Counter()]
+    with devices.using_threads(1):
+        for round_number in range(6):
+            for side, totals in zip(sides, spent, strict=True):
+                with torch.profiler.profile() as profiler:
+                    side()
+                for event in profiler.key_averages() if round_number else ():
+                    kind = (
+                        "attention"
+                        if "flash" in event.key
+                        else kinds.get(event.key, "other operations")
+                    )
+                    totals[kind] += event.self_cpu_time_total / 1000 / STEPS / 5
+    rows = [
+        [kind, *(f"{totals[kind]:.1f}" for totals in spent)] for kind, _ in spent[0].most_common()
+    ]
+    print_table(
+        f"Profile of a step: {name}, copy, threads: 1", ["work", "posx, ms", "peer, ms"], rows
+    )

@@ -147,7 +147,8 @@ def test_the_docs_list_every_key():
 
 
 KEYS = st.sampled_from(
-    ["encoding", "task", "seed", "label", "model", "train", "eval", "grid", "slurm", "name", "base", "lengths", "steps", "lr", "length", "heads", "width", "extend", "pairs", "time", "<<"]
+    "encoding task seed label model train eval grid slurm name base lengths steps lr length "
+    "heads width extend pairs time <<".split()
 )
 SCALARS = st.sampled_from(
     [None, True, 0, -1, 3, 64, 1e300, 0.5, "", "rope", "t5", "recall", "2k", "nan", "x.py", "a,b"]

@@ -62,7 +62,8 @@ def test_the_page_is_self_contained_and_its_switches_work(cli, swept):
         for (const menu of document.querySelectorAll("select")) {
             menu.selectedIndex = 1; menu.dispatchEvent(new Event("change"));
         }
-        onload = () => document.title = [first, seen(), [...document.images].filter(i => i.naturalWidth).length];
+        const drawn = () => [...document.images].filter(image => image.naturalWidth).length;
+        onload = () => document.title = [first, seen(), drawn()];
     </script>"""
     Path("probe.html").write_text(page + probe)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"

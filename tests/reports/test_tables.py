@@ -133,3 +133,12 @@ def test_the_terminal_shows_every_number_whole_in_80_columns(cli, add_run):
     out = cli("report", "--tables-only", "--seeds", "--baseline", "sinusoidal").out
     assert max(map(len, out.splitlines())) <= 80 and "…" not in out
     assert all(f"{score:.3f}" in out for score in scores) and "64*" in out
+
+
+def test_rows_that_have_no_run_folder_are_never_lost(cli, add_run):
+    add_run([1, 1])
+    only_copy = Path("results/results.csv").read_text()
+    cli("train", "--config", write_config(tiny()))
+    assert "have no folder" in cli("eval").err
+    assert [path.read_text() for path in Path("results").glob("results-*.csv")] == [only_copy]
+    assert "have no folder" not in cli("eval").err

@@ -96,7 +96,11 @@ def test_every_way_of_stopping_resumes_to_the_same_weights(uninterrupted):
 def test_a_dropped_terminal_saves_and_stops():
     write_config({**LONG, "train": {**LONG["train"], "steps": 10**6, "checkpoint_every": 10**6}})
     ours, theirs = pty.openpty()
-    take_terminal = "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY); os.execv(sys.argv[1], sys.argv[1:])"
+    take_terminal = (
+        "import fcntl, os, sys, termios\n"
+        "fcntl.ioctl(0, termios.TIOCSCTTY)\n"
+        "os.execv(sys.argv[1], sys.argv[1:])"
+    )
     prefix = ("env", "TERM=xterm", sys.executable, "-c", take_terminal)
     sweep = start(
         *SWEEP, "--workers", "1", prefix=prefix, stdin=theirs, stdout=theirs, stderr=theirs

@@ -1,0 +1,67 @@
+"""Fills the marked blocks of the README and docs/results.md from the published rows."""
+
+import re
+
+from posx.reports.document import Document
+from posx.reports.rows import read_csv
+from posx.reports.tables import NOTHING, UNSOLVED, number
+from tests.helpers import ROOT
+
+PUBLISHED = ROOT / "results" / "published"
+PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md"]
+_BLOCK = re.compile(r"(<!-- published: ([\w -]+) -->\n).*?(<!-- end -->)", re.S)
+
+
+def document(name):
+    return Document(read_csv(PUBLISHED / name / "results.csv"))
+
+
+def _markdown(header, rows):
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def _solved(series):
+    flag = "" if series.solved_seeds == series.seeds else f" {UNSOLVED}"
+    return f"{len(series.solved_seeds)}/{len(series.seeds)}{flag}"
+
+
+def headline(name, score, *lengths):
+    """Both tasks side by side: the seeds solved, and the mean score at these lengths."""
+    header, rows = ["encoding"], {}
+    for panel in document(name).panels:
+        header += [f"{panel.task}: solved", *(f"at {length}" for length in lengths)]
+        for series in panel.series:
+            found = [series.estimate(score, int(length)) for length in lengths]
+            row = rows.setdefault(series.label, [series.label])
+            row += [_solved(series), *(number(x.mean) if x else NOTHING for x in found)]
+    return _markdown(header, rows.values())
+
+
+def reproduction():
+    """Exact match, as a mean over the scored string lengths of each range."""
+    (series,) = document("reproduction").panels[0].series
+    rows = []
+    for low, high in ((51, 100), (101, 150)):
+        lengths = {row.length for row in series.rows if low <= row.length // 2 - 1 <= high}
+        scores = [series.scores("exact_match", length) for length in lengths]
+        means = [sum(s[seed] for s in scores) / len(scores) for seed in series.seeds]
+        rows.append([f"{low} to {high}", number(sum(means) / len(means)), *map(number, means)])
+    return _markdown(["strings of", "mean", *(f"seed {seed}" for seed in series.seeds)], rows)
+
+
+def filled(page):
+    def fill(match):
+        kind, *arguments = match[2].split()
+        return (
+            match[1]
+            + {"headline": headline, "reproduction": reproduction}[kind](*arguments)
+            + match[3]
+        )
+
+    return _BLOCK.sub(fill, page.read_text("utf-8"))
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(filled(page), "utf-8")

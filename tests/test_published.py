@@ -1,0 +1,39 @@
+import pytest
+
+from posx.config.loader import load_study
+from posx.jobs import plan
+from posx.reports import latex, markdown
+from tests.helpers import ROOT, SIX
+from tests.published import PAGES, PUBLISHED, document, filled
+
+CONFIGS = {"main": "sweep"}  # the others have their folder's name
+NAMES = sorted(path.name for path in PUBLISHED.iterdir())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_published_tables_are_those_of_the_rows(name):
+    report = document(name)
+    report.baseline = "rope" if name == "main" else None
+    assert (PUBLISHED / name / "report.md").read_text("utf-8") == markdown.render(report)
+    assert (PUBLISHED / name / "report.tex").read_text("utf-8") == latex.render(report)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_published_rows_are_all_that_the_committed_config_asks_for(name):
+    jobs = plan(load_study(ROOT / "configs" / f"{CONFIGS.get(name, name)}.yaml").cells)
+    asked = {(job.name, r.variant, r.length, r.examples) for job in jobs for r in job.requests}
+    assert {
+        (row.run, row.variant, row.length, row.examples) for row in document(name).rows
+    } == asked
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_figures_in_the_docs_are_those_of_the_rows(page):
+    assert "<!-- published: " in page.read_text("utf-8")
+    assert filled(page) == page.read_text("utf-8")
+
+
+def test_all_twelve_cells_are_solved_on_most_seeds():
+    cells = [s for panel in document("main").panels for s in panel.series if s.encoding in SIX]
+    assert len(cells) == 12
+    assert all(2 * len(cell.solved_seeds) > len(cell.seeds) >= 3 for cell in cells)
