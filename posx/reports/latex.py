@@ -1,6 +1,7 @@
 """The report as booktabs tables."""
 
 import unicodedata
+from functools import cache
 
 from posx.reports.document import Document
 from posx.reports.tables import UNSOLVED, Cell, Table, interval_text
@@ -48,6 +49,7 @@ def render(document: Document) -> str:
     return "\n\n".join([*parts, r"\posxend"]) + "\n"
 
 
+@cache
 def _escape_character(character: str) -> str:
     if character in _ESCAPES:
         return _ESCAPES[character]

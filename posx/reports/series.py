@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from posx.identity import canonical, spell
@@ -74,11 +74,11 @@ class Panel:
     train_length: int
     series: list[Series]
 
-    @property
+    @cached_property
     def rows(self) -> list[Row]:
         return [row for series in self.series for row in series.rows]
 
-    @property
+    @cached_property
     def lengths(self) -> list[int]:
         return sorted({self.train_length, *(row.length for row in self.rows)})
 

@@ -1,8 +1,16 @@
-"""The report on a terminal of 80 columns or more. Labels go in as Text, never as rich's markup."""
+"""The report on a terminal of 80 columns or more. Labels are never read as rich's markup.
 
-from rich import box
+The columns are laid out here, since rich's own tables would cut numbers short to fit, and take
+seconds on a large sweep.
+"""
+
+import textwrap
+from itertools import zip_longest
+
+from rich.cells import cell_len, chop_cells
 from rich.console import Console
-from rich.table import Table as RichTable
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from posx.records import SOLVED_AT
@@ -12,16 +20,21 @@ from posx.reports.tables import Cell, Table, rounded_outwards
 _BARS = "▁▂▃▄▅▆▇█"
 _BARS_PER_LINE = 7
 _LABEL_WIDTH = 24
+_BOLD, _DIM = Style(bold=True), Style(dim=True)
+_GREEN, _CYAN, _YELLOW = (Style(color=name) for name in ("green", "cyan", "yellow"))
+
+Lines = list[tuple[str, Style | None]]
 
 
 def show(document: Document, console: Console, with_seeds: bool = False) -> None:
-    if document.choice_table:
-        console.print(_as_rich(document.choice_table, wrap=True), "")
-    for section in document.sections:
-        for table in section.tables(with_seeds):
-            for part in _fitted(table, console.width):
-                console.print(Text(part.title, style="bold"), _as_rich(part), sep="\n")
-                console.print(Text(" ".join(part.notes), style="dim"), end="\n\n")
+    tables = [table for section in document.sections for table in section.tables(with_seeds)]
+    for table in filter(None, [document.choice_table, *tables]):
+        for part in _fitted(table, console.width):
+            console.print(Text(_printable(part.title), style="bold"))
+            console.print(Segments(_laid_out(part, console.width)), end="", crop=False)
+            console.print(
+                Text(" ".join(part.notes), style="dim"), end="\n\n" if part.notes else "\n"
+            )
     legend = document.legend
     if any(section.seeds for section in document.sections) and not with_seeds:
         legend.append("Each bar is a seed; `posx report --seeds` prints them as numbers.")
@@ -31,53 +44,64 @@ def show(document: Document, console: Console, with_seeds: bool = False) -> None
 
 
 def _fitted(table: Table, width: int) -> list[Table]:
-    """The table in as few parts as leave every number whole."""
-    for count in range(len(table.header), 0, -1):
-        parts = table.split(count)
-        if all(sum(_column_widths(part)) + len(part.header) - 1 <= width for part in parts):
-            break
-    return parts
+    """The table in as few parts as leave every number whole, and some room for labels."""
+    widths = _widths(table)
+    fixed = min(widths[0], _LABEL_WIDTH // 2 if widths[0] <= 16 else _LABEL_WIDTH)
+    end = len(widths) - table.trailing
+    fixed += sum(widths[end:]) + table.trailing
+    if fixed + sum(widths[1:end]) + end - 1 <= width:
+        return [table]
+    return table.split(max(1, (width - fixed) // (1 + max(widths[1:end]))))
 
 
-def _column_widths(table: Table) -> list[int]:
-    widths = []
-    for column, title in enumerate(table.header):
-        lines = [line for row in table.rows for line in _as_text(row[column]).split("\n")]
-        widths.append(max([len(title), *(line.cell_len for line in lines)]))
-    return [min(widths[0], _LABEL_WIDTH // 2 if widths[0] <= 16 else _LABEL_WIDTH), *widths[1:]]
-
-
-def _as_rich(table: Table, wrap: bool = False) -> RichTable:
-    shown = RichTable(box=box.SIMPLE_HEAD, padding=0, show_edge=False)
-    if wrap:
-        shown.title, shown.title_justify = Text(table.title, style="bold"), "left"
-    shown.add_column(Text(table.header[0]), overflow="fold")
-    for title in table.header[1:]:
-        shown.add_column(
-            Text(title), justify="right", no_wrap=not wrap, min_width=None if wrap else 5
+def _widths(table: Table) -> list[int]:
+    return [
+        max(
+            [len(title), *(cell_len(text) for row in table.rows for text, _ in _lines(row[column]))]
         )
-    for row in table.rows:
-        shown.add_row(*map(_as_text, row))
-    return shown
+        for column, title in enumerate(table.header)
+    ]
 
 
-def _as_text(cell: Cell) -> Text:
-    style = "green" if cell.shade is not None and cell.shade >= SOLVED_AT else ""
-    lines = [Text(_printable(cell.text), style=style)]
+def _laid_out(table: Table, width: int) -> list[Segment]:
+    widths = _widths(table)
+    spare = width - sum(widths) - len(widths) + 1
+    gap = 2 if spare >= len(widths) else 1
+    widths[0] = max(min(widths[0], 8), widths[0] + min(0, spare))
+    segments: list[Segment] = []
+
+    def add(columns: list[Lines]) -> None:
+        for label, *others in zip_longest(*columns, fillvalue=("", None)):
+            segments.append(Segment(label[0] + " " * (widths[0] - cell_len(label[0])), label[1]))
+            for (text, style), room in zip(others, widths[1:], strict=True):
+                segments.append(Segment(text.rjust(room + gap), style))
+            segments.append(Segment.line())
+
+    add([[(title, _BOLD)] for title in table.header])
+    segments += [Segment("─" * (sum(widths) + gap * (len(widths) - 1))), Segment.line()]
+    for label, *cells in table.rows:
+        wrapped = textwrap.wrap(_printable(label.text), widths[0])
+        pieces = [piece for line in wrapped for piece in chop_cells(line, widths[0])]
+        add([[(piece, None) for piece in pieces], *map(_lines, cells)])
+    return segments
+
+
+def _lines(cell: Cell) -> Lines:
+    good = cell.shade is not None and cell.shade >= SOLVED_AT
+    lines: Lines = [(cell.text, _GREEN if good else None)]
     if cell.interval:
-        low, high = map(_short, rounded_outwards(cell.interval))
-        lines.append(Text(f"{low},{high}", style="dim"))
+        lines.append((",".join(map(_short, rounded_outwards(cell.interval))), _DIM))
     if len(cell.seeds) > 1:
         bars = "".join(_BARS[int(score * (len(_BARS) - 1) + 0.5)] for score in cell.seeds.values())
         starts = range(0, len(bars), _BARS_PER_LINE)
-        lines += [Text(bars[start : start + _BARS_PER_LINE], style="cyan") for start in starts]
+        lines += [(bars[start : start + _BARS_PER_LINE], _CYAN) for start in starts]
     if cell.remark:
-        lines.append(Text(cell.remark, style="yellow"))
-    return Text("\n").join(lines)
+        lines.append((cell.remark, _YELLOW))
+    return lines
 
 
 def _short(bound: float) -> str:
-    return f"{bound:.0f}" if bound == int(bound) else f"{bound:.2f}".replace("0.", ".")
+    return str(int(bound)) if bound == int(bound) else f"{bound:.2f}".replace("0.", ".")
 
 
 def _printable(text: str) -> str:

@@ -14,7 +14,7 @@ parser.add_argument("--device", default="auto")
 parser.add_argument(
     "--cells",
     nargs="+",
-    default=["alibi:copy", "t5:recall", "rope:recall", "alibi:recall"],
+    default=["t5:copy", "alibi:copy", "t5:recall", "rope:recall", "alibi:recall"],
     help="the ENCODING:TASK cells to time until solved",
 )
 arguments = parser.parse_args()
