@@ -5,7 +5,7 @@ VENV ?= .venv
 # The tested version. On Linux, PyPI's build of it has CUDA.
 TORCH ?= torch==2.13.0
 CONFIG ?= sweep.yaml
-PUBLISH ?= main second-recipe wider reproduction
+PUBLISH ?= main second-recipe reproduction
 
 ifeq ($(VENV),)
 PY := $(PYTHON)
@@ -49,18 +49,13 @@ publish: $(addprefix publish-,$(PUBLISH))
 
 # The runs share one folder, so that a run which two tables show is trained once. A run that
 # diverges makes the sweep exit 1, and is published as such.
+publish-%: SWEEP = configs/$(subst main,sweep,$*).yaml
 publish-%: $(INSTALLED)
-	$(POSX) sweep --config configs/$(SWEEP_$*) --out results/publishing --tables-only || test $$? = 1
+	$(POSX) sweep --config $(SWEEP) --out results/publishing --tables-only || test $$? = 1
 	rm -rf results/published/$*
-	$(POSX) report results/publishing --config configs/$(SWEEP_$*) --out results/published/$* \
-		$(REPORT_$*) >/dev/null
-	cd results/published/$* && rm report.html results.json
-SWEEP_main := sweep.yaml
-SWEEP_second-recipe := second-recipe.yaml
-SWEEP_wider := wider.yaml
-SWEEP_reproduction := reproduction.yaml
-SWEEP_record := record.yaml
-REPORT_main := --baseline rope
+	$(POSX) report results/publishing --config $(SWEEP) --out results/published/$* \
+		$(if $(filter main,$*),--baseline rope) >/dev/null
+	cd results/published/$* && rm report.html results.json summary.json figures/index.txt
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(PY) || $(PYTHON) -m venv $(VENV)

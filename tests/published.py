@@ -4,7 +4,7 @@ import re
 
 from posx.reports.document import Document
 from posx.reports.rows import read_csv
-from posx.reports.tables import NOTHING, UNSOLVED, number
+from posx.reports.tables import NOTHING, number, unsolved_flag
 from tests.helpers import ROOT
 
 PUBLISHED = ROOT / "results" / "published"
@@ -21,11 +21,6 @@ def _markdown(header, rows):
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def _solved(series):
-    flag = "" if series.solved_seeds == series.seeds else f" {UNSOLVED}"
-    return f"{len(series.solved_seeds)}/{len(series.seeds)}{flag}"
-
-
 def headline(name, score, *lengths):
     """Both tasks side by side: the seeds solved, and the mean score at these lengths."""
     header, rows = ["encoding"], {}
@@ -34,7 +29,10 @@ def headline(name, score, *lengths):
         for series in panel.series:
             found = [series.estimate(score, int(length)) for length in lengths]
             row = rows.setdefault(series.label, [series.label])
-            row += [_solved(series), *(number(x.mean) if x else NOTHING for x in found)]
+            row += [
+                series.solved_count + unsolved_flag(series),
+                *(number(x.mean) if x else NOTHING for x in found),
+            ]
     return _markdown(header, rows.values())
 
 

@@ -127,6 +127,8 @@ def _built_in_name(kind: str, name: Any) -> str:
         return word
     if kind == "encoding" and word in ("", "no", "none", "null", "off", "false"):
         raise OptionError(kind, "for no encoding at all, write 'nope'")
+    if name is None:
+        raise OptionError(kind, f"this has no value; {suggest('', _BUILT_IN[kind])}")
     if isinstance(name, list):
         raise OptionError(kind, f"give one {kind}; to run several, list them under `grid:`")
     hint = suggest({"rotary": "rope"}.get(word, word), _BUILT_IN[kind])

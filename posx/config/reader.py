@@ -67,7 +67,8 @@ class _Parser:
         self.nodes = 0
 
     def parse(self, text: str) -> Node:
-        text = _without_harmless_tabs(text)
+        # Text pasted from a web page can have no-break spaces, which look like any other.
+        text = _without_harmless_tabs(text.replace("\u00a0", " "))
         try:
             self._check_depth(text)
             documents = list(yaml.compose_all(text, Loader=yaml.SafeLoader))

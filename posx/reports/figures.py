@@ -124,7 +124,7 @@ def _plot_scores(axes: Axes, panel: Panel, score: str, styles: dict[str, dict[st
         means = [sum(scores.values()) / len(scores) for scores in by_length.values()]
         # A small sideways shift keeps equal scores from hiding each other.
         shift = 2 ** (0.22 * (place + 0.5) / len(panel.series) - 0.11)
-        face = style["color"] if series.solved_seeds == series.seeds else "white"
+        face = "white" if series.unsolved_seeds else style["color"]
         at = [length * shift for length in by_length]
         axes.plot(at, means, label=series.label, lw=1.3, ms=4, markerfacecolor=face, **style)
         if len(series.seeds) > 1:

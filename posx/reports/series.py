@@ -40,6 +40,15 @@ class Series:
     def solved_seeds(self) -> list[int]:
         return sorted({row.seed for row in self.rows if row.solved})
 
+    @property
+    def unsolved_seeds(self) -> list[int]:
+        """Those that finished or failed without learning. A pending seed is neither."""
+        return sorted({row.seed for row in self.rows if not row.solved and row.status != "pending"})
+
+    @property
+    def solved_count(self) -> str:
+        return f"{len(self.solved_seeds)}/{len(self.solved_seeds) + len(self.unsolved_seeds)}"
+
     def scores(self, score: str, length: int) -> dict[int, float]:
         """By seed."""
         rows = [row for row in self.rows if row.length == length and row.status == "ok"]

@@ -67,11 +67,15 @@ def interval_text(cell: Cell) -> str:
     return "[{:.2f}, {:.2f}]".format(*rounded_outwards(cell.interval)) if cell.interval else ""
 
 
+def unsolved_flag(series: Series) -> str:
+    return f" {UNSOLVED}" if series.unsolved_seeds else ""
+
+
 def score_table(panel: Panel, score: str) -> Table:
     rows = []
     for series in panel.series:
         rows.append(_score_row(series, panel, score))
-        if 0 < len(series.solved_seeds) < len(series.seeds):
+        if series.solved_seeds and series.unsolved_seeds:
             rows.append(_score_row(series.only_solved(), panel, score))
     rows += _chance_rows(panel, score)
     header = ["encoding", *_length_headers(panel), "solved", "reach"]
@@ -83,7 +87,7 @@ def seed_table(panel: Panel, score: str) -> Table:
     for series in panel.series:
         found = {(row.seed, row.length): row for row in series.rows}
         for seed in series.seeds:
-            flag = "" if seed in series.solved_seeds else f" {UNSOLVED}"
+            flag = f" {UNSOLVED}" if seed in series.unsolved_seeds else ""
             cells = [_seed_cell(found.get((seed, length)), score) for length in panel.lengths]
             rows.append([Cell(f"{series.label}, seed {seed}{flag}"), *cells])
     header = ["run", *_length_headers(panel)]
@@ -105,7 +109,7 @@ def difference_table(panel: Panel, score: str, name: str) -> Table:
                 text = f"{found.estimate.mean:+.3f}"
                 cells.append(Cell(text, _interval(found.estimate), remark=found.verdict))
         pairs = len(set(series.seeds) & set(baseline.seeds))
-        flag = "" if _all_solved(series) and _all_solved(baseline) else f" {UNSOLVED}"
+        flag = unsolved_flag(series) or unsolved_flag(baseline)
         rows.append([Cell(series.label + flag), *cells, Cell(str(pairs))])
     notes.append(
         'Paired by seed. "can\'t tell": the 95% interval includes 0, or there is one seed.'
@@ -154,10 +158,6 @@ def _length_headers(panel: Panel) -> list[str]:
     return [f"{length}{'*' * (length == panel.train_length)}" for length in panel.lengths]
 
 
-def _all_solved(series: Series) -> bool:
-    return series.solved_seeds == series.seeds
-
-
 def _interval(found: Estimate) -> tuple[float, float] | None:
     return None if found.low is None or found.high is None else (found.low, found.high)
 
@@ -174,9 +174,9 @@ def _score_row(series: Series, panel: Panel, score: str) -> list[Cell]:
         remark = f"n={len(scores)}" if len(scores) < len(series.seeds) else ""
         cells.append(Cell(number(found.mean), _interval(found), scores, remark, found.mean))
     return [
-        Cell(series.label + ("" if _all_solved(series) else f" {UNSOLVED}")),
+        Cell(series.label + unsolved_flag(series)),
         *cells,
-        Cell(f"{len(series.solved_seeds)}/{len(series.seeds)}"),
+        Cell(series.solved_count),
         Cell(str(series.reach(score) or NOTHING)),
     ]
 

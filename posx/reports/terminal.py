@@ -46,7 +46,9 @@ def show(document: Document, console: Console, with_seeds: bool = False) -> None
 def _fitted(table: Table, width: int) -> list[Table]:
     """The table in as few parts as leave every number whole, and some room for labels."""
     widths = _widths(table)
-    fixed = min(widths[0], _LABEL_WIDTH // 2 if widths[0] <= 16 else _LABEL_WIDTH)
+    # A label may wrap between words, onto about as many lines as a cell has.
+    words = [cell_len(word) for row in table.rows for word in row[0].text.split()]
+    fixed = min(_LABEL_WIDTH, max([len(table.header[0]), widths[0] // 3, *words]))
     end = len(widths) - table.trailing
     fixed += sum(widths[end:]) + table.trailing
     if fixed + sum(widths[1:end]) + end - 1 <= width:

@@ -25,6 +25,7 @@ HUNDRED = list(range(101))
             "c.yaml:1: encoding: unknown encoding 'alibbi'; did you mean 'alibi'?",
         ),
         ("encoding:\n  name: rope\n  bse: 5", "c.yaml:3: encoding.bse: unknown key; did you mean"),
+        ("task:", "c.yaml:1: task: this has no value; choose from copy"),
         ("encoding: no", "'nope'"),
         ("encoding: null", "'nope'"),
         ("encoding: [rope, t5]", "grid:"),

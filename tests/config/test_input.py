@@ -34,6 +34,7 @@ def cells(text, *overrides):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.replace("\n", "\t\n").replace("  #", "\t#") + "\t# indented with a tab\n",
+        CLEAN.replace(" ", "\u00a0"),
         f"---\n{CLEAN}...\n",
         f"---\n{CLEAN}---\n",
         f"{CLEAN}model:\ngrid:\nlabel:\n",

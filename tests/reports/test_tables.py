@@ -31,6 +31,13 @@ def test_a_failed_seed_stays_in_the_count(cli, add_run):
     assert "| rope † | 1.000 n=1 | 1.000 n=1 | 1/2 | 128 |" in text and "the loss was nan" in text
 
 
+def test_a_pending_seed_is_not_called_unsolved(cli, add_run):
+    add_run([1, 1])
+    add_run([None, None], {"seed": 1}, status="pending", reason="not trained yet")
+    text = cli("report", "--format", "md", "--tables-only").out
+    assert "| rope | 1.000 n=1 | 1.000 n=1 | 1/1 | 128 |" in text and "not trained yet" in text
+
+
 def test_only_seeds_are_averaged(add_run):
     add_run([1, 0.1])
     add_run([1, 0.3], {"seed": 1, "eval.lengths": 999, "train.log_every": 3})
