@@ -36,28 +36,9 @@ def headline(name, score, *lengths):
     return _markdown(header, rows.values())
 
 
-def reproduction():
-    """Exact match, as a mean over the scored string lengths of each range."""
-    (series,) = document("reproduction").panels[0].series
-    rows = []
-    for low, high in ((51, 100), (101, 150)):
-        lengths = {row.length for row in series.rows if low <= row.length // 2 - 1 <= high}
-        scores = [series.scores("exact_match", length) for length in lengths]
-        means = [sum(s[seed] for s in scores) / len(scores) for seed in series.seeds]
-        rows.append([f"{low} to {high}", number(sum(means) / len(means)), *map(number, means)])
-    return _markdown(["strings of", "mean", *(f"seed {seed}" for seed in series.seeds)], rows)
-
-
 def filled(page):
-    def fill(match):
-        kind, *arguments = match[2].split()
-        return (
-            match[1]
-            + {"headline": headline, "reproduction": reproduction}[kind](*arguments)
-            + match[3]
-        )
-
-    return _BLOCK.sub(fill, page.read_text("utf-8"))
+    text = page.read_text("utf-8")
+    return _BLOCK.sub(lambda match: match[1] + headline(*match[2].split()) + match[3], text)
 
 
 if __name__ == "__main__":
