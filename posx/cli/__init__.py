@@ -82,6 +82,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    # torch's threads spin while they wait, which is several times slower when a core is shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     code = run(sys.argv[1:])
