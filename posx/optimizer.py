@@ -64,10 +64,16 @@ class Optimizer:
         self.settings = settings
         self.state: dict[str, Tensor] = {}
         self.parameters = list(model.parameters())
+        # The layers' matrices: all that Muon takes, and all that decays under either optimiser.
+        self.matrices = {
+            name
+            for name, p in model.named_parameters()
+            if name.startswith("layers.") and p.ndim == 2
+        }
         self.adamw: dict[str, nn.Parameter] = {}
         by_shape: dict[str, list[nn.Parameter]] = defaultdict(list)
         for name, p in model.named_parameters():
-            if settings.optimizer == "muon" and name.startswith("layers.") and p.ndim == 2:
+            if settings.optimizer == "muon" and name in self.matrices:
                 by_shape[f"{p.shape[0]}x{p.shape[1]}"].append(p)
             else:
                 self.adamw[name] = p
@@ -90,8 +96,7 @@ class Optimizer:
             torch._foreach_mul_(gradients, (settings.clip / (norm + 1e-6)).clamp_(max=1))
         for stack, gradient in zip(self.stacks, stacked, strict=True):
             stack.step(gradient, lr * settings.muon_ratio, settings.weight_decay)
-        # Only the layers' matrices decay, under either optimiser.
-        decayed = {k: g for k, g in others.items() if k.startswith("layers.") and g.ndim == 2}
+        decayed = {k: g for k, g in others.items() if k in self.matrices}
         self._step_adamw(decayed, lr, settings.weight_decay)
         self._step_adamw({k: g for k, g in others.items() if k not in decayed}, lr, 0)
         for p in self.parameters:
