@@ -10,9 +10,11 @@ PUBLISH ?= main second-recipe wider reproduction record
 ifeq ($(VENV),)
 PY := $(PYTHON)
 POSX := $(PYTHON) -m posx
+LINT_IMPORTS := lint-imports
 else
 PY := $(VENV)/bin/python
 POSX := $(VENV)/bin/posx
+LINT_IMPORTS := $(VENV)/bin/lint-imports
 INSTALLED := $(VENV)/.installed
 INSTALLED_DEV := $(VENV)/.installed-dev
 endif
@@ -40,6 +42,7 @@ lint: $(INSTALLED_DEV)
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+	$(LINT_IMPORTS) --no-cache
 
 bench: $(INSTALLED_DEV)
 	$(PY) -m tests.benchmarks $(ARGS)

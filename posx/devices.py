@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -88,6 +89,31 @@ def usable_cores() -> int:
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     allotted = os.environ.get("SLURM_CPUS_PER_TASK", "")
     return min(cores, int(allotted)) if allotted.isdigit() else cores
+
+
+def usable_memory(device: torch.device) -> int:
+    """The bytes that this process could have if nothing else ran, under any container's limit."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    process, limits = psutil.Process(), [psutil.virtual_memory().total]
+    if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        held = process.memory_info()
+        limits.append(cap - held.vms + held.rss)  # `ulimit -v` counts mapped libraries too
+    return min([*limits, *_cgroup_memory_limits()])
+
+
+def _cgroup_memory_limits(root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    """Those of this process's group and of its ancestors, in either version of cgroups."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            for folder in (group, *group.parents):
+                for path in (
+                    root / folder / "memory.max",
+                    root / "memory" / folder / "memory.limit_in_bytes",
+                ):
+                    with suppress(OSError, ValueError):  # absent, or `max`
+                        yield int(path.read_text())
 
 
 @contextmanager

@@ -2,8 +2,8 @@ from statistics import fmean
 
 import pytest
 
-from posx.config.loader import load_study
-from posx.jobs import plan
+from posx.config.study import load_study
+from posx.jobs.plan import plan
 from posx.reports import latex, markdown
 from tests.helpers import ROOT, SIX
 from tests.published import PAGES, PUBLISHED, document, filled, mean_over_strings, only_series
@@ -23,7 +23,7 @@ def test_the_published_tables_are_those_of_the_rows(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_published_rows_are_all_that_the_committed_config_asks_for(name):
     jobs = plan(load_study(ROOT / "configs" / f"{CONFIGS.get(name, name)}.yaml").cells)
-    asked = {(job.name, r.variant, r.length, r.examples) for job in jobs for r in job.requests}
+    asked = {(job.name, str(r.variant), r.length, r.examples) for job in jobs for r in job.requests}
     assert {
         (row.run, row.variant, row.length, row.examples) for row in document(name).rows
     } == asked

@@ -70,7 +70,7 @@ def run(arguments: list[str]) -> int:
             say("Stopped. Progress is saved: run the same command to go on.")
         return int(stop.code or 0)
     except Exception as error:
-        from posx.plugins import describe_error, plugin_line
+        from posx.config.plugins import describe_error, plugin_line
 
         if not isinstance(error, PosxError) and not plugin_line(error):
             raise

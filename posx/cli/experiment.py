@@ -12,8 +12,7 @@ from posx.errors import InputError
 
 if TYPE_CHECKING:
     from posx.config.grid import Overrides
-    from posx.experiments import Outcome
-    from posx.runs import Results
+    from posx.jobs.commands import Outcome
 
 ConfigFile = Annotated[
     str, Option("--config", metavar="FILE", help="A path, a file in ./configs, or a preset.")
@@ -45,16 +44,16 @@ def train(
     json: flags.Json = False,
 ) -> None:
     """Train one run, and score it at the training length."""
-    from posx import experiments
     from posx.cli.progress import showing_progress
-    from posx.config.loader import load_study
+    from posx.config.study import load_study
+    from posx.jobs import commands
+    from posx.jobs.slots import Resources
     from posx.reports.tables import number
-    from posx.runs import Results
-    from posx.sweeps.slots import Resources
+    from posx.store.folders import Results
 
     study, resources = load_study(config, settings, trust_code), Resources(device, threads=threads)
     with showing_progress() as listener:
-        folder, row = experiments.train(study, Results(out), resources, force, listener)
+        folder, row = commands.train(study, Results(out), resources, force, listener)
     if json:
         steps = study.cells[0].train.steps
         print_json({**vars(row), "run": str(folder.path), "name": row.run, "steps": steps})
@@ -82,16 +81,15 @@ def evaluate(
     json: flags.Json = False,
 ) -> None:
     """Score trained runs at any lengths."""
-    from posx import experiments
     from posx.cli.progress import showing_progress
-    from posx.runs import Results
+    from posx.jobs import commands
+    from posx.store.folders import Results
 
     changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend})
-    folders = experiments.choose_runs(Results(out), runs or [], every)
+    folders = commands.choose_runs(Results(out), runs or [], every)
     with showing_progress() as listener:
-        outcome = experiments.evaluate(folders, changes, device, trust_code, listener)
-    owners = list(dict.fromkeys(folder.results for folder in folders if folder.results))
-    _finish(outcome, owners, json, with_figures=False)
+        outcome = commands.evaluate(folders, changes, device, trust_code, listener)
+    _finish(outcome, json)
 
 
 def sweep(
@@ -122,11 +120,11 @@ def sweep(
     json: flags.Json = False,
 ) -> None:
     """Train and score a grid. Running it again does only what is missing."""
-    from posx import experiments
     from posx.cli.progress import showing_progress
-    from posx.config.loader import load_study
-    from posx.runs import Results
-    from posx.sweeps.slots import Resources
+    from posx.config.study import load_study
+    from posx.jobs import commands
+    from posx.jobs.slots import Resources
+    from posx.store.folders import Results
 
     cluster = {
         "slurm.partition": partition,
@@ -141,18 +139,25 @@ def sweep(
     changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend, **cluster})
     study, results = load_study(config, changes, trust_code), Results(out)
     if dry_run:
-        _print_states(experiments.sweep_state(study, results), json)
+        _print_states(commands.sweep_state(study, results), json)
         return
     resources = Resources(device, workers, runs_per_gpu, threads)
     with showing_progress() as listener:
-        outcome = experiments.sweep(
-            study, results, resources, listener, force=force, on_slurm=slurm, wait=not no_wait
+        outcome = commands.sweep(
+            study,
+            results,
+            resources,
+            listener,
+            force=force,
+            on_slurm=slurm,
+            wait=not no_wait,
+            with_figures=not tables_only,
         )
     if no_wait:
-        _print_states(experiments.sweep_state(study, results), json)
+        _print_states(commands.sweep_state(study, results), json)
         say("Add --dry-run to see the state later, and run `posx report` for the tables.")
         raise Exit(bool(outcome.failures))
-    _finish(outcome, [results] if results.runs() else [], json, with_figures=not tables_only)
+    _finish(outcome, json)
 
 
 def _flag_of(key: str) -> str:
@@ -161,7 +166,7 @@ def _flag_of(key: str) -> str:
 
 def _overrides(settings: list[str] | None, by_key: dict[str, Any]) -> "Overrides":
     """--set, then the flags that are short for a key, so that an error names the flag."""
-    from posx.config.loader import read_overrides
+    from posx.config.study import read_overrides
     from posx.config.tree import Node
 
     changes = read_overrides(settings)
@@ -182,18 +187,15 @@ def _print_states(states: list[dict[str, str]], json: bool) -> None:
     print(f"{len(states)} runs: {', '.join(f'{count} {name}' for name, count in counts.items())}")
 
 
-def _finish(outcome: "Outcome", folders: "list[Results]", json: bool, with_figures: bool) -> None:
-    """Print the tables of these runs, and rewrite those of their folders."""
-    from posx.reports import refresh, terminal
+def _finish(outcome: "Outcome", json: bool) -> None:
+    from posx.reports import terminal
     from posx.reports.document import Document
 
     if json:
         print_json([vars(row) for row in outcome.rows])
     else:
         terminal.show(Document(outcome.rows), stdout_console())
-    for results in folders:
-        for problem in refresh(results, with_figures).problems:
-            say(f"warning: {problem}")
+    for results in outcome.reported:
         say(f"Wrote {_written(results.path)}")
     if outcome.failures:
         say(f"{len(outcome.failures)} failed: {', '.join(outcome.failures)}")

@@ -8,12 +8,9 @@ from typer import Argument, Exit, Option
 from posx import limits
 from posx.cli import flags
 from posx.cli.output import print_json, say, stdout_console
-from posx.errors import InputError
 
 if TYPE_CHECKING:
     from rich.table import Table
-
-_MOST_SAMPLE_TOKENS = 2**26
 
 
 def init(
@@ -21,15 +18,15 @@ def init(
     json: flags.Json = False,
 ) -> None:
     """Write editable presets and a Makefile for a new study. Keeps any file that exists."""
-    from posx.study import create_study
+    from posx.store.scaffold import create_study
 
-    written, kept = create_study(folder)
+    found = create_study(folder)
     if json:
-        print_json({"written": list(map(str, written)), "kept": list(map(str, kept))})
+        print_json(found)
         return
-    for path in kept:
+    for path in found["kept"]:
         say(f"Kept your {path}")
-    print(f"Wrote {len(written)} files in {folder.resolve()}.")
+    print(f"Wrote {len(found['written'])} files in {folder.resolve()}.")
     print(
         "There, try `posx train --config rope.yaml`, or edit configs/sweep.yaml and `make sweep`."
     )
@@ -37,8 +34,8 @@ def init(
 
 def list_all(json: flags.Json = False) -> None:
     """List the encodings, tasks and presets."""
+    from posx.diagnostics.catalogue import catalogue
     from posx.encodings.base import Encoding
-    from posx.study import catalogue
 
     found = catalogue()
     if json:
@@ -76,30 +73,18 @@ def sample(
     json: flags.Json = False,
 ) -> None:
     """Print a task's test examples, without training."""
-    from posx.batches import generate
-    from posx.config.lengths import parse_length
-    from posx.config.loader import load_parts
-    from posx.config.tree import Node
-    from posx.config.validation import located_in
-    from posx.streams import Stream
+    from posx.diagnostics import samples
     from posx.tasks.base import UNSCORED
 
-    asked = Node(length, f"--length {length}")
-    with located_in(asked):
-        tokens_each = parse_length(length, train_length=64)
-    if count * tokens_each > _MOST_SAMPLE_TOKENS:
-        raise InputError(f"--count {count}: at most {_MOST_SAMPLE_TOKENS:,} tokens in all")
-    parts = {"task": Node(task, f"--task {task}"), "train.length": Node(tokens_each, asked.where)}
-    built = load_parts(parts, settings).build_task()
-    tokens, targets = generate(built, tokens_each, Stream("test", seed, tokens_each, count=count))
-    examples = list(zip(tokens.tolist(), targets.tolist(), strict=True))
+    found = samples.sample(task, length, count, seed, settings)
     if json:
-        print_json([{"tokens": row, "targets": answers} for row, answers in examples])
+        print_json(found.examples)
         return
     width = stdout_console().width
-    for row, answers in examples:
-        above = [built.token_name(token) for token in row]
-        below = ["." if token == UNSCORED else built.token_name(token) for token in answers]
+    for example in found.examples:
+        row, answers = example["tokens"], example["targets"]
+        above = [found.task.token_name(token) for token in row]
+        below = ["." if token == UNSCORED else found.task.token_name(token) for token in answers]
         step = max(map(len, above + below)) + 1
         per_line = max(1, (width - 8) // step)
         for start in range(0, len(row), per_line):
@@ -119,18 +104,11 @@ def check(
 ) -> None:
     """Test that encodings keep the contract."""
     from posx import devices
-    from posx.checks import CHECKS, run_checks
-    from posx.config.loader import load_parts
-    from posx.config.tree import Node
-    from posx.encodings import ENCODINGS
+    from posx.diagnostics.checks import CHECKS, run_checks, subjects
 
     chosen = devices.choose_device(device)
-    configs = [
-        load_parts({"encoding": Node(name, "posx check")}, settings)
-        for name in encodings or ENCODINGS
-    ]
     table, findings = _table(f"On {chosen}", "encoding", *CHECKS), []
-    for config in configs:
+    for config in subjects(encodings or (), settings):
         say(f"Checking {config.encoding.label}")
         found = run_checks(config, chosen)
         table.add_row(config.encoding.label, *("ok" if f.passed else "FAIL" for f in found))

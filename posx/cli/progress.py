@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from posx.cli.output import say
-from posx.events import Event, Listener
+from posx.jobs.events import Event, Listener
 
 _LOG_SECONDS = 10
 

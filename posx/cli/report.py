@@ -42,33 +42,29 @@ def report(
     json: flags.Json = False,
 ) -> None:
     """Make tables and figures from stored scores. Prints one format, and writes all."""
-    from posx.reports import FORMATS, View, terminal, write_report
+    from posx.jobs import reporting
+    from posx.reports import FORMATS, terminal
 
     format_name = format_name and format_name.lower()
     if format_name and format_name not in FORMATS:
         raise InputError(f"--format {format_name}: {suggest(format_name, FORMATS)}")
-    if settings and not config:
-        raise InputError("--set changes the sweep that --config names; to filter, use --where")
-    asked = None
-    if config:
-        from posx.config.loader import load_study  # this alone needs torch
-        from posx.jobs import plan
-
-        asked = {
-            (job.name, request.variant, request.length)
-            for job in plan(load_study(config, settings, trust_code).cells)
-            for request in job.requests
-        }
-    view = View(where or (), asked, best, baseline)
-    document = write_report(sources or [], out, view, with_figures=not tables_only)
+    document = reporting.report(
+        sources or [],
+        out,
+        where=where or (),
+        config=config,
+        overrides=settings,
+        best=best,
+        baseline=baseline,
+        with_figures=not tables_only,
+        trust_code=trust_code,
+    )
     if json:
         print_json([vars(row) for row in document.rows])
     elif format_name:
         print(FORMATS[format_name](document), end="")
     else:
         terminal.show(document, stdout_console(), with_seeds=seeds)
-    for problem in document.problems:
-        say(f"warning: {problem}")
     extras = "" if tables_only else ", report.html, figures/"
     say(f"Wrote {out}/: results.csv, results.json, summary.json, report.md, report.tex{extras}")
     if tables_only and (out / "report.html").exists():

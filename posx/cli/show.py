@@ -1,6 +1,5 @@
 """posx show."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -8,7 +7,6 @@ from typer import Argument, Option
 from posx import limits
 from posx.cli import flags
 from posx.cli.output import print_json, stdout_console
-from posx.errors import InputError
 
 
 def show(
@@ -36,85 +34,27 @@ def show(
     json: flags.Json = False,
 ) -> None:
     """Draw an encoding, or find out why a run fails. `posx show order` is a demonstration."""
-    from posx.config.components import names_an_encoding
-    from posx.pictures.show import show_order
-    from posx.runs import Results
+    from posx.diagnostics import show as shown
 
-    Results(out).check_usable()
-    if names_an_encoding(subject):
-        found = _encoding(subject, length, width, positions, shift, settings, out)
-        printer = _print_encoding
-    elif width or positions or shift is not None or settings:
-        raise InputError(
-            f"--width, --positions, --shift and --set are for encodings, not {subject}"
-        )
-    elif subject == "order":
-        found, printer = show_order(out / "show"), _print_order
-    else:
-        found, printer = _run(subject, length, out, device, trust_code), _print_run
+    pair = None if positions is None else positions.replace(",", " ").split()
+    found = shown.show(
+        subject,
+        out,
+        length=length,
+        width=width,
+        positions=pair,
+        shift=shift,
+        overrides=settings,
+        device=device,
+        trust_code=trust_code,
+    )
     if json:
         print_json(found)
         return
-    printer(found)
+    printers = {"encoding": _print_encoding, "sentence": _print_order, "run": _print_run}
+    next(printer for key, printer in printers.items() if key in found)(found)
     for path in found["files"]:
         print(f"Wrote {path} (and .pdf)")
-
-
-def _encoding(
-    name: str,
-    length: str | None,
-    width: int | None,
-    positions: str | None,
-    shift: int | None,
-    settings: list[str] | None,
-    out: Path,
-) -> dict[str, Any]:
-    from posx.config.loader import load_parts
-    from posx.config.tree import Node
-    from posx.pictures.show import show_encoding
-
-    parts = {"encoding": Node(name, "posx show")}
-    if width:  # with the usual four heads where that leaves each an even width
-        parts |= {"model": Node.of({"width": width, "heads": 1 if width % 8 else 4}, "--width")}
-    config = load_parts(parts, settings)
-    pair = [] if positions is None else positions.replace(",", " ").split()
-    valid = [int(word) for word in pair if word.isdecimal() and len(word) < 10]
-    if positions is not None and not len(pair) == len(valid) == 2:
-        raise InputError(f"--positions {positions}: give two whole numbers, such as 0,1")
-    tokens = _length(length or "2x", config.train.length)
-    return show_encoding(config, tokens, valid, shift, out / "show")
-
-
-def _run(name: str, length: str | None, out: Path, device: str, trust: bool) -> dict[str, Any]:
-    from posx import devices
-    from posx.building import open_run, stored_config
-    from posx.config.loader import override_eval
-    from posx.config.tree import Node
-    from posx.encodings import ENCODINGS
-    from posx.pictures.show import show_run
-    from posx.runs import Results
-
-    folder = Results(out).find(name, also=[*ENCODINGS, "order"])
-    config = stored_config(folder, trust)
-    usual = min(8 * config.train.length, config.build_task().max_length)
-    usual = min(usual, config.encoding.options.randomized or usual)
-    tokens = _length(length, config.train.length) if length else usual
-    override_eval(
-        config, [("eval.lengths", Node(tokens, f"--length {length}"))]
-    )  # only to check it
-    return show_run(open_run(folder, config, devices.choose_device(device)), tokens, out / "show")
-
-
-def _length(text: str, train_length: int) -> int:
-    from posx.config.lengths import parse_length
-    from posx.config.tree import Node
-    from posx.config.validation import located_in
-
-    with located_in(Node(text, f"--length {text}")):
-        length = parse_length(text, train_length)
-    if length < 2:
-        raise InputError(f"--length {text}: use 2 or more")
-    return length
 
 
 def _print_encoding(found: dict[str, Any]) -> None:
@@ -149,7 +89,7 @@ def _print_order(found: dict[str, Any]) -> None:
 def _print_run(found: dict[str, Any]) -> None:
     from rich.text import Text
 
-    from posx.pictures.postmortem import PROBES
+    from posx.diagnostics.diagnosis_figures import PROBES
 
     console, example = stdout_console(), found["example"]
     print(f"{found['run']}: trained at {found['train_length']}, examined at {found['length']}\n")

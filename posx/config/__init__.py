@@ -1,1 +1,1 @@
-"""Reading configs: reader -> tree -> grid -> resolved. `loader` joins the steps."""
+"""From the bytes of a file to a checked `Config` and its name. `study` joins the steps."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from posx.config.identity import describe_options
+from posx.config.plugins import Plugin
 from posx.config.validation import under, validate
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding, Sizes
 from posx.errors import InputError, OptionError, suggest
-from posx.identity import describe_options
 from posx.options import Options
-from posx.plugins import Plugin
 from posx.tasks import TASKS
 from posx.tasks.base import Task
 

@@ -4,22 +4,15 @@ Scalars stay text. YAML 1.1 would read `1e-3` as text, `010` as 8, `no` as false
 so each field converts its own value.
 """
 
-import codecs
 import json
 from pathlib import Path
 
 import yaml
 
 from posx import limits
+from posx.config.text import decode
 from posx.config.tree import Node
 from posx.errors import InputError
-
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_file(path: Path) -> Node:
@@ -30,7 +23,7 @@ def read_file(path: Path) -> Node:
         raise InputError(f"can't read {path}: {error.strerror}") from error
     if len(content) > limits.CONFIG_BYTES:
         raise InputError(f"{path}: a config may have at most {limits.CONFIG_BYTES:,} bytes")
-    tree = _Parser(str(path), path.parent, numbered=True).parse(_decode(content, path))
+    tree = _Parser(str(path), path.parent, numbered=True).parse(decode(content, path))
     if tree.value is None:
         raise InputError(f"{path}:1: the file is empty; write at least `encoding: rope`")
     if not isinstance(tree.value, dict):
@@ -47,18 +40,6 @@ def read_override(text: str) -> tuple[str, Node]:
     if key == "label" and value.strip()[:1] not in ("", "'", '"') and value.strip() != "null":
         return key, Node(value.strip(), where)
     return key, _Parser(where, Path(), numbered=False).parse(value)
-
-
-def _decode(content: bytes, path: Path) -> str:
-    encodings = [name for bom, name in _BOMS.items() if content.startswith(bom)][:1]
-    if not encodings and b"\0" in content[:2]:
-        encodings = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8-sig", "cp1252"]:
-        try:
-            return content.decode(encoding)
-        except UnicodeError:
-            continue
-    raise InputError(f"{path}: this is not text that posx can read; save it as UTF-8")
 
 
 class _Parser:

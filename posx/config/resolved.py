@@ -8,20 +8,19 @@ from typing import Any
 
 from posx import limits
 from posx.config.components import Component, PluginFinder, fit_encoding, read_component
+from posx.config.identity import describe_options, digest, training_settings
 from posx.config.lengths import parse_lengths
+from posx.config.plugins import Plugin
+from posx.config.recipes import over_recipe
+from posx.config.requests import ScoreRequest
+from posx.config.revisions import TRAINING_REVISION
 from posx.config.schema import EvalSettings, ModelSettings, TopLevel, TrainSettings
 from posx.config.validation import under, validate
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Sizes
 from posx.errors import OptionError, PosxWarning, suggest
-from posx.identity import describe_options, digest
-from posx.plugins import Plugin
-from posx.records import ScoreRequest, training_settings
 from posx.tasks import TASKS
 from posx.tasks.base import Task
-
-# Raise it when the same config would train differently: old runs then keep their own names.
-TRAINING_REVISION = 1
 
 _SECTIONS: dict[str, Any] = {"model": ModelSettings, "train": TrainSettings, "eval": EvalSettings}
 _SECTION_KEYS = [f"{name}.{key}" for name, kind in _SECTIONS.items() for key in kind.model_fields]
@@ -47,10 +46,12 @@ class Config:
     train: TrainSettings
     eval: Evaluation
     sizes: Sizes
+    recipe: int  # where the defaults came from; the values are in the name, and this is not
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, which are valid as a config."""
         return {
+            "recipe": self.recipe,
             "encoding": self.encoding.to_dict("encoding"),
             "task": self.task.to_dict("task"),
             "label": self.label,
@@ -137,8 +138,8 @@ def resolve(data: dict[str, Any], find_plugin: PluginFinder) -> Config:
     parts = ("encoding", "task", *_SECTIONS)
     rest = {key: value for key, value in data.items() if key not in parts}
     top = validate(TopLevel, "", rest, [*parts, "grid", "slurm", *_SECTION_KEYS])
-    model = validate(ModelSettings, "model", data.get("model"), _SECTION_KEYS)
-    train = validate(TrainSettings, "train", data.get("train"), _SECTION_KEYS)
+    recipe = top.recipe or 1
+    model, train = (_read_section(name, data.get(name), recipe) for name in ("model", "train"))
     task = read_component("task", data.get("task", {}), find_plugin)
     encoding, sizes = fit_encoding(
         read_component("encoding", data.get("encoding", {}), find_plugin),
@@ -156,10 +157,9 @@ def resolve(data: dict[str, Any], find_plugin: PluginFinder) -> Config:
     if shortest > train.length:
         raise OptionError("train.min_length", f"use at most train.length, {train.length}")
     train = train.model_copy(update={"min_length": shortest})
-    label = " ".join(top.label.split()) if top.label else None
-    unscored = Config(
-        encoding, task, label or None, top.seed, model, train, Evaluation([], 0, 0, [], []), sizes
-    )
+    label = " ".join((top.label or "").split()) or None
+    nothing = Evaluation([], 0, 0, [], [])
+    unscored = Config(encoding, task, label, top.seed, model, train, nothing, sizes, recipe)
     return replace(unscored, eval=_resolve_eval(unscored, data.get("eval")))
 
 
@@ -168,6 +168,10 @@ def restore(settings: dict[str, Any], plugins: dict[str, Plugin]) -> Config:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PosxWarning)  # shown when the config was first read
         return resolve(settings, lambda kind, _: plugins[kind])
+
+
+def _read_section(name: str, data: Any, recipe: int) -> Any:
+    return validate(_SECTIONS[name], name, over_recipe(recipe, name, data), _SECTION_KEYS)
 
 
 def _build_task(task: Component, overrides: dict[str, Any]) -> Task:
@@ -182,7 +186,7 @@ def _build_task(task: Component, overrides: dict[str, Any]) -> Task:
 
 
 def _resolve_eval(config: Config, data: Any) -> Evaluation:
-    settings = validate(EvalSettings, "eval", data, _SECTION_KEYS)
+    settings = _read_section("eval", data, config.recipe)
     task, trained = config.build_task(), config.train.length
     positions = config.encoding.options.randomized or limits.LENGTH
     if settings.lengths is None:

@@ -1,6 +1,6 @@
 """A config before validation: plain values that remember where each was written."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ class Node:
     def of(cls, value: Any, where: str, depth: int = 0) -> "Node":
         if depth > limits.CONFIG_DEPTH:
             raise InputError(f"{where}: nested more than {limits.CONFIG_DEPTH} deep")
-        if isinstance(value, dict):
+        if isinstance(value, Mapping):
             value = {str(key): cls.of(item, where, depth + 1) for key, item in value.items()}
         elif isinstance(value, list | tuple | range):
             value = [cls.of(item, where, depth + 1) for item in value]

@@ -1,34 +1,46 @@
-"""The built-in encodings, in the order of the tables. The contract is in base.py."""
+"""The built-in encodings. The contract is in base.py."""
 
-from posx.encodings.alibi import ALiBi
-from posx.encodings.base import Encoding
-from posx.encodings.binary import Binary
-from posx.encodings.conv import Conv
-from posx.encodings.fire import FIRE
-from posx.encodings.fox import FoX
-from posx.encodings.hard_alibi import HardALiBi
-from posx.encodings.learned import Learned
-from posx.encodings.nape import NAPE
-from posx.encodings.nope import NoPE
-from posx.encodings.rope import RoPE
-from posx.encodings.shaw import Shaw
-from posx.encodings.sinusoidal import Sinusoidal
-from posx.encodings.t5 import T5
-from posx.encodings.xl import TransformerXL
+from collections.abc import Iterator, Mapping
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-ENCODINGS: dict[str, type[Encoding]] = {
-    "sinusoidal": Sinusoidal,
-    "learned": Learned,
-    "shaw": Shaw,
-    "t5": T5,
-    "rope": RoPE,
-    "alibi": ALiBi,
-    "nope": NoPE,
-    "xl": TransformerXL,
-    "binary": Binary,
-    "nape": NAPE,
-    "hard_alibi": HardALiBi,
-    "fire": FIRE,
-    "fox": FoX,
-    "conv": Conv,
+if TYPE_CHECKING:
+    from posx.encodings.base import Encoding
+
+# Each name with its file and class, in the order of the tables. A new one goes last, since its
+# place also picks its colour in the figures.
+_REGISTRY = {
+    "sinusoidal": "sinusoidal:Sinusoidal",
+    "learned": "learned:Learned",
+    "shaw": "shaw:Shaw",
+    "t5": "t5:T5",
+    "rope": "rope:RoPE",
+    "alibi": "alibi:ALiBi",
+    "nope": "nope:NoPE",
+    "xl": "xl:TransformerXL",
+    "binary": "binary:Binary",
+    "nape": "nape:NAPE",
+    "hard_alibi": "hard_alibi:HardALiBi",
+    "fire": "fire:FIRE",
+    "fox": "fox:FoX",
+    "conv": "conv:Conv",
 }
+
+
+class _Encodings(Mapping[str, "type[Encoding]"]):
+    """Imports a class only when it is looked up, so that reports get the names without torch."""
+
+    def __getitem__(self, name: str) -> "type[Encoding]":
+        return resolve_name(f"{__name__}.{_REGISTRY[name]}")
+
+    def __contains__(self, name: object) -> bool:
+        return name in _REGISTRY
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_REGISTRY)
+
+    def __len__(self) -> int:
+        return len(_REGISTRY)
+
+
+ENCODINGS = _Encodings()

@@ -6,19 +6,15 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from posx import files
 from posx.errors import InputError, warn
 from posx.reports import latex, markdown, selection
 from posx.reports.comparison import check_baseline
 from posx.reports.document import Document
 from posx.reports.rows import Row, merge, runs_in_csv, to_csv, to_json
 from posx.reports.sources import read_curves, read_sources
-from posx.runs import Results
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from posx.store import files
+from posx.store.folders import Results
 
 FORMATS: dict[str, Callable[[Document], str]] = {
     "md": markdown.render,
@@ -71,24 +67,6 @@ def refresh(results: Results, with_figures: bool = False) -> Document:
     return write_report([], results.path, View(), with_figures)
 
 
-def report(
-    *sources: str | Path,
-    out: str | Path = "results",
-    where: str | Sequence[str] = (),
-    best: str | None = None,
-    baseline: str | None = None,
-    figures: bool = True,
-) -> "DataFrame":
-    """Write the report. Returns a row for each cell: mean, interval, seeds and any difference."""
-    import pandas as pd
-
-    view = View([where] if isinstance(where, str) else where, None, best, baseline)
-    document = write_report([Path(source) for source in sources], Path(out), view, figures)
-    for problem in document.problems:
-        warn(problem)
-    return pd.DataFrame(document.summary())
-
-
 def _select(rows: list[Row], problems: list[str], view: View) -> Document:
     if view.asked is not None:
         rows = [row for row in rows if (row.run, row.variant, row.length) in view.asked]
@@ -118,7 +96,7 @@ def _keep_if_irreplaceable(results: Results, still_listed: set[str]) -> None:
     if not path.is_file():
         return
     content = files.read_bytes(path)
-    listed = runs_in_csv(content)
+    listed = runs_in_csv(path)
     if gone := listed - still_listed - {folder.path.name for folder in results.runs()}:
         copy = path.with_name(f"results-{hashlib.sha256(content).hexdigest()[:8]}.csv")
         files.write_atomically(copy, content)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from posx.identity import spell
+from posx.config.identity import spell
 from posx.reports import tables
 from posx.reports.comparison import difference, pairings
 from posx.reports.rows import Row

@@ -12,9 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from posx import files
-from posx.records import CurvePoint
 from posx.reports.series import ENCODING_ORDER, SCORES, Panel, Series
+from posx.store import files
+from posx.store.records import CurvePoint
 
 _STYLE: Any = {
     "font.size": 9,

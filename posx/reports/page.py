@@ -6,12 +6,12 @@ from pathlib import Path
 
 import jinja2
 
-from posx import files
 from posx.errors import FileError
-from posx.records import CurvePoint
 from posx.reports import figures, tables
 from posx.reports.document import Document
 from posx.reports.series import SCORES
+from posx.store import files
+from posx.store.records import CurvePoint
 
 _MOST_IN_OVERVIEW = 4
 

@@ -10,17 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from posx import files
+from posx.config.requests import ScoreRequest
+from posx.config.text import decode
 from posx.errors import FileError, InputError
-from posx.records import (
-    FORMAT_VERSION,
-    SOLVED_AT,
-    RunRecord,
-    Score,
-    ScoreRequest,
-    check_settings,
-)
-from posx.runs import NewerFormat, Results, RunFolder
+from posx.store import files
+from posx.store.folders import NewerFormat, Results, RunFolder
+from posx.store.records import FORMAT_VERSION, RunRecord, Score, check_settings
+from posx.tasks.metrics import EXACT_MATCH
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -138,6 +134,7 @@ def _rows(
         "precision": began and began.precision,
         "provenance": began
         and f"posx {began.posx}, torch {began.torch}, {began.hardware}, threads {began.threads}",
+        "format_version": record.format_version,
         "code": json.dumps(record.code),
         "settings": json.dumps(settings),
     }
@@ -151,7 +148,8 @@ def _rows(
     for item in wanted:
         request = item.request if isinstance(item, Score) else item
         outcome = vars(item) if isinstance(item, Score) else missing
-        asked = {"variant": request.variant, "length": request.length, "examples": request.examples}
+        variant = str(request.variant)
+        asked = {"variant": variant, "length": request.length, "examples": request.examples}
         note = None if request.extend else record.note or None
         rows.append(Row.model_validate({**outcome, **shared, **asked, "note": note}))
     return rows
@@ -164,7 +162,7 @@ def _is_solved(train_length: int, scores: list[Score]) -> bool:
         if score.request.length == train_length and not (score.request.extend or score.request.task)
     ]
     best = max(own, key=lambda s: (-s.request.seed, s.request.examples), default=None)
-    return best is not None and (best.exact_match or 0) >= SOLVED_AT
+    return best is not None and EXACT_MATCH.holds(best.exact_match or 0)
 
 
 def to_csv(rows: list[Row]) -> str:
@@ -190,28 +188,23 @@ def to_frame(rows: list[Row]) -> "DataFrame":
     return frame.astype({"token_accuracy": float, "exact_match": float})
 
 
-def _csv_reader(content: bytes) -> "csv.DictReader[str]":
-    """Also as a spreadsheet saves it again: with a BOM, in cp1252, or with semicolons."""
-    try:
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-    except UnicodeError:
-        text = content.decode("cp1252", errors="replace")
+def _csv_reader(path: Path) -> "csv.DictReader[str]":
+    """Also as a spreadsheet saves it again, with semicolons or tabs."""
+    text = decode(files.read_bytes(path), path)
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
     return csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
 
 
-def runs_in_csv(content: bytes) -> set[str]:
+def runs_in_csv(path: Path) -> set[str]:
     """A file that is not posx's counts as one unknown run."""
     try:
-        return {line["run"] for line in _csv_reader(content) if line["run"]}
-    except (csv.Error, KeyError):
+        return {line["run"] for line in _csv_reader(path) if line["run"]}
+    except (csv.Error, KeyError, InputError):
         return {"unknown"}
 
 
 def read_csv(path: Path) -> list[Row]:
-    reader = _csv_reader(files.read_bytes(path))
+    reader = _csv_reader(path)
     rows = []
     try:
         for line in reader:

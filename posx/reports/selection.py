@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from posx.config.identity import spell
 from posx.errors import InputError, suggest
-from posx.identity import spell
 from posx.options import parse_number
 from posx.reports.rows import Row, parsed
 from posx.reports.series import Series, differing_keys, flatten, group, recipe_key

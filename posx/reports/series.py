@@ -7,17 +7,14 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
-from posx.identity import canonical, spell
-from posx.records import training_settings
+from posx.config.identity import canonical, spell, training_settings
+from posx.encodings import ENCODINGS
 from posx.reports.rows import Row, parsed
 from posx.reports.statistics import Estimate, estimate, reach
+from posx.tasks.metrics import METRICS
 
-SCORES = {"exact_match": "exact match", "token_accuracy": "token accuracy (teacher-forced)"}
-# Tables list these first, and figures give each a fixed style.
-ENCODING_ORDER = [
-    *("sinusoidal", "learned", "shaw", "t5", "rope", "alibi", "nope"),
-    *("xl", "binary", "nape", "hard_alibi", "fire", "fox", "conv"),
-]
+SCORES = {key: metric.title for key, metric in METRICS.items()}
+ENCODING_ORDER = list(ENCODINGS)
 _TASK_ORDER = ["copy", "recall"]
 
 

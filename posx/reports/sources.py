@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from posx.errors import FileError, InputError, warn
-from posx.records import CurvePoint
 from posx.reports.rows import Row, folder_rows, merge, read_csv
-from posx.runs import Results
+from posx.store.folders import Results
+from posx.store.records import CurvePoint
 
 
 def read_sources(paths: list[Path]) -> tuple[list[Row], list[str]]:

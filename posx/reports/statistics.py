@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from posx.records import SOLVED_AT
+from posx.tasks.metrics import EXACT_MATCH
 
 _Z = 1.959963984540054
 
@@ -55,7 +55,7 @@ def reach(scores: dict[int, float | None], train_length: int) -> int | None:
     """The longest tested length up to which the score holds, starting from the training length."""
     held = None
     for length in sorted(length for length in scores if length >= train_length):
-        if (scores[length] or 0) < SOLVED_AT - 1e-12:
+        if (scores[length] or 0) < EXACT_MATCH.learned_at - 1e-12:
             break
         held = length
     return held

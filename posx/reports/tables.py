@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
-from posx.records import SOLVED_AT
 from posx.reports.comparison import difference, pairings
 from posx.reports.rows import Row
 from posx.reports.selection import Choice
 from posx.reports.series import SCORES, Panel, Series
 from posx.reports.statistics import Estimate, missable_share
+from posx.tasks.metrics import EXACT_MATCH
 
 UNSOLVED = "†"
 NOTHING = "-"
@@ -54,7 +54,13 @@ class Table:
 
 def number(score: float) -> str:
     """Rounding never makes a score look perfect, or look solved."""
-    ceiling = 1 if score >= 1 else 0.999 if score >= SOLVED_AT - 1e-12 else SOLVED_AT - 0.001
+    ceiling = (
+        1
+        if score >= 1
+        else 0.999
+        if score >= EXACT_MATCH.learned_at - 1e-12
+        else EXACT_MATCH.learned_at - 0.001
+    )
     return f"{min(score, ceiling):.3f}"
 
 
@@ -139,9 +145,9 @@ def failures(rows: list[Row]) -> list[str]:
 def legend(panels: list[Panel]) -> list[str]:
     """How to read all of the tables."""
     lines = [
-        f"* is the training length. A seed is solved if its exact match there is {SOLVED_AT} or "
-        f"more; {UNSOLVED} flags a row with an unsolved seed. Reach is the longest tested length "
-        f"up to which the mean stays at {SOLVED_AT} or more."
+        f"* is the training length. A seed is solved if its exact match there is "
+        f"{EXACT_MATCH.learned_at} or more; {UNSOLVED} flags a row with an unsolved seed. Reach is the "
+        f"longest tested length up to which the mean stays at {EXACT_MATCH.learned_at} or more."
     ]
     counts = {len(series.seeds) for panel in panels for series in panel.series}
     if several := counts - {1}:

@@ -13,9 +13,9 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
 
-from posx.records import SOLVED_AT
 from posx.reports.document import Document
 from posx.reports.tables import Cell, Table, rounded_outwards
+from posx.tasks.metrics import EXACT_MATCH
 
 _BARS = "▁▂▃▄▅▆▇█"
 _BARS_PER_LINE = 7
@@ -89,7 +89,7 @@ def _laid_out(table: Table, width: int) -> list[Segment]:
 
 
 def _lines(cell: Cell) -> Lines:
-    good = cell.shade is not None and cell.shade >= SOLVED_AT
+    good = cell.shade is not None and cell.shade >= EXACT_MATCH.learned_at
     lines: Lines = [(cell.text, _GREEN if good else None)]
     if cell.interval:
         lines.append((",".join(map(_short, rounded_outwards(cell.interval))), _DIM))

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from posx import limits, options
-from posx.streams import Integers, Stream
+from posx.tasks.streams import Integers, Stream
 
 UNSCORED = -100
 

@@ -1,8 +1,8 @@
 from pydantic import Field
 
 from posx import limits, options
-from posx.streams import Integers, Stream
 from posx.tasks.base import Task, blank_examples
+from posx.tasks.streams import Integers, Stream
 
 PAD, BOS, SEP, END = range(4)
 FIRST_SYMBOL = 4

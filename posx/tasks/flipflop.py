@@ -3,8 +3,8 @@ from pydantic import Field
 
 from posx import options
 from posx.errors import OptionError
-from posx.streams import Integers, Stream
 from posx.tasks.base import UNSCORED, Task, blank_examples
+from posx.tasks.streams import Integers, Stream
 
 ZERO, ONE, WRITE, READ, IGNORE, BLANK = range(6)
 

@@ -2,9 +2,9 @@ import numpy as np
 from pydantic import Field
 
 from posx import limits, options
-from posx.streams import Integers, Stream
 from posx.tasks.base import blank_examples
 from posx.tasks.recall import BLANK, FIRST_KEY, SEP, KeyValueTask
+from posx.tasks.streams import Integers, Stream
 
 
 class MQAR(KeyValueTask):

@@ -5,8 +5,8 @@ from pydantic import Field
 
 from posx import limits, options
 from posx.errors import OptionError
-from posx.streams import Integers, Stream
 from posx.tasks.base import Task, blank_examples
+from posx.tasks.streams import Integers, Stream
 
 BLANK, SEP = range(2)
 FIRST_KEY = 2

@@ -1,5 +1,5 @@
-from posx.streams import Integers
 from posx.tasks.copy import SEP, Copy
+from posx.tasks.streams import Integers
 
 
 class Reverse(Copy):

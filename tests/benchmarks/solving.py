@@ -10,15 +10,16 @@ from functools import partial
 import torch
 
 from posx import devices
-from posx.batches import held_out_batch, training_batch
-from posx.records import SOLVED_AT
 from posx.tasks.base import UNSCORED
-from posx.training import Trainer
+from posx.tasks.metrics import EXACT_MATCH
+from posx.training.batches import held_out_batch, training_batch
+from posx.training.trainer import Trainer
 from tests.benchmarks import peer
 from tests.benchmarks.timing import default_config, fastest, in_turns, print_table, seconds
 
 LEARNING_RATES = (1e-2, 3e-3, 1e-3)
 CAP = 3.2  # times posx's time
+SOLVED_AT = EXACT_MATCH.learned_at
 CHECK_EVERY = 25
 AVERAGING = 0.01
 

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from posx import devices
-from posx.batches import training_batch
-from posx.training import Trainer
+from posx.training.batches import training_batch
+from posx.training.trainer import Trainer
 from tests.benchmarks import peer
 from tests.benchmarks.timing import default_config, fastest, in_turns, print_table, ratio, spread
 

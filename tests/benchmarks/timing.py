@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from posx.config.loader import load_study
+from posx.config.study import load_study
 
 
 def default_config(encoding, task, **train):

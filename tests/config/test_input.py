@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import posx
-from posx.config.loader import load_study
 from posx.config.presets import preset_files
 from posx.config.resolved import restore
-from posx.config.schema import EvalSettings, ModelSettings, TrainSettings, minutes_in
-from posx.jobs import plan
+from posx.config.schema import EvalSettings, ModelSettings, TrainSettings
+from posx.config.slurm import minutes_in
+from posx.config.study import load_study
+from posx.jobs.plan import plan
 from tests.helpers import ROOT, write_config
 
 CLEAN = "encoding: alibi  # café\ntrain:\n  steps: 10000\n  lr: 0.001\neval:\n  lengths: [512]\n"
@@ -56,6 +57,13 @@ def cells(text, *overrides):
 )
 def test_an_ordinary_file_gives_the_same_run(content):
     assert [cell.to_dict() for cell in cells(content)] == [load_study(AS_DICT).cells[0].to_dict()]
+
+
+@pytest.mark.parametrize("label", ["β→∞", "€5", "½°", "ÄÖÜ", "café", "日本語", "“x”"])
+@pytest.mark.parametrize("charset", ["utf-8", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_a_label_survives_each_character_set(label, charset):
+    content = f"encoding: rope\nlabel: {label}\n".encode(charset, "replace")
+    assert cells(content)[0].label == label.encode(charset, "replace").decode(charset)
 
 
 @pytest.mark.parametrize(

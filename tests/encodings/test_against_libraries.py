@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.t5.modeling_t5 import T5Attention
 from x_transformers import x_transformers as xt
 
-from posx.attention.reference import open_block
+from posx.model.reference import open_block
 from tests.helpers import close, encoding_of
 
 LENGTH = 200

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import posx
-from posx.attention.reference import logits_of, open_block
 from posx.encodings.t5 import bucket
 from posx.errors import PosxWarning
+from posx.model.reference import logits_of, open_block
 from tests.helpers import close, encoding_of
 
 

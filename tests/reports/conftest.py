@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from posx.config.loader import load_study
+from posx.config.study import load_study
 from posx.reports.rows import Row, to_csv
 
 

@@ -1,0 +1,45 @@
+"""Numbered sets of defaults. A released recipe never changes: better defaults get a new number.
+
+A user's file names only what it changes, so a changed default would rename and retrain their
+study. The defaults of encodings and tasks, derived ones included, are frozen in the same way.
+A key that a recipe lacks is null, which must mean "as before the key existed".
+"""
+
+from typing import Any
+
+Recipe = dict[str, dict[str, Any]]
+
+_FIRST: Recipe = {
+    "model": {"layers": 2, "width": 64, "heads": 4, "ff_ratio": 2, "qk_norm": False},
+    "train": {
+        "length": 64,
+        "steps": 4500,
+        "batch_size": 16,
+        "optimizer": "muon",
+        "lr": 0.02,
+        "muon_ratio": 1,
+        "weight_decay": 0.1,
+        "clip": 1,
+        "warmup_steps": 50,
+        "decay_share": 0.6,
+        "growth_share": 0.05,
+        "length_skew": 4,
+        "precision": "auto",
+        "checkpoint_every": 500,
+        "log_every": 50,
+    },
+    "eval": {"examples": 256, "seed": 0},
+}
+
+RECIPES: dict[int, Recipe] = {1: _FIRST}
+
+
+def over_recipe(number: int, section: str, data: Any) -> Any:
+    """A section of a config, with the recipe's values for the keys that it does not name."""
+    defaults = RECIPES[number][section]
+    return {**defaults, **(data or {})} if data is None or isinstance(data, dict) else data
+
+
+def recipe_of(settings: dict[str, Any]) -> int:
+    """The recipe that stored settings name. Format 1 had no such key."""
+    return settings.get("recipe") or 1

@@ -1,0 +1,184 @@
+"""The three kinds of `posx show`. Each writes its figures, and returns what it measured."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+
+from posx import devices
+from posx.config.components import names_an_encoding
+from posx.config.resolved import Config
+from posx.config.study import OverrideSource, load_parts, override_eval, read_length
+from posx.config.tree import Node
+from posx.diagnostics import diagnosis, diagnosis_figures, order
+from posx.diagnostics.encoding_figures import (
+    adds_vectors,
+    encoding_figure,
+    position_vectors,
+    shift_figure,
+    shift_matrix,
+)
+from posx.encodings import ENCODINGS
+from posx.encodings.sinusoidal import Sinusoidal
+from posx.errors import InputError
+from posx.model.building import new_encoding, new_model
+from posx.reports import figures
+from posx.store.folders import Results
+from posx.store.runs import Run, open_run, stored_config
+from posx.tasks.base import UNSCORED
+
+_EXAMPLE_TOKENS = 64
+_EXAMPLES_SEARCHED = 8
+
+
+def show(
+    subject: str,
+    out: Path,
+    *,
+    length: int | str | None,
+    width: int | None,
+    positions: Sequence[int | str] | None,
+    shift: int | None,
+    overrides: OverrideSource,
+    device: str,
+    trust_code: bool,
+) -> dict[str, Any]:
+    """`subject` is an encoding, a run, or the word `order`."""
+    results, folder = Results(out), out / "show"
+    results.check_usable()
+    if names_an_encoding(subject):
+        parts = {"encoding": Node(subject, "posx show")}
+        if width:  # with the usual four heads where that leaves each an even width
+            parts["model"] = Node.of({"width": width, "heads": 1 if width % 8 else 4}, "--width")
+        config = load_parts(parts, overrides)
+        return show_encoding(
+            config, _length(length or "2x", config), _pair(positions), shift, folder
+        )
+    if width or positions or shift is not None or overrides:
+        raise InputError(
+            f"--width, --positions, --shift and --set are for encodings, not {subject}"
+        )
+    if subject == "order":
+        return show_order(folder)
+    stored = results.find(subject, also=[*ENCODINGS, "order"])
+    config = stored_config(stored, trust_code)
+    usual = min(8 * config.train.length, config.build_task().max_length)
+    tokens = _length(length or min(usual, config.encoding.options.randomized or usual), config)
+    override_eval(config, [("eval.lengths", Node(tokens, f"--length {length}"))])  # to check it
+    return show_run(open_run(stored, config, devices.choose_device(device)), tokens, folder)
+
+
+def _length(given: int | str, config: Config) -> int:
+    if (length := read_length(given, config.train.length)) < 2:
+        raise InputError(f"--length {given}: use 2 or more")
+    return length
+
+
+def _pair(positions: Sequence[int | str] | None) -> list[int]:
+    if positions is None:
+        return []
+    words = [str(position) for position in positions]
+    if len(words) != 2 or not all(word.isdecimal() and len(word) < 10 for word in words):
+        raise InputError(f"--positions {','.join(words)}: give two whole numbers, such as 0,1")
+    return [int(word) for word in words]
+
+
+@figures.styled
+def show_encoding(
+    config: Config, length: int, positions: list[int], shift: int | None, folder: Path
+) -> dict[str, Any]:
+    encoding, name = new_encoding(config.encoding, config.sizes, config.seed), config.encoding.label
+    width = config.model.width
+    if positions and not adds_vectors(encoding):
+        raise InputError(f"--positions: {name} adds no vector to a position; try sinusoidal")
+    if shift is not None and (not isinstance(encoding, Sinusoidal) or width % 2):
+        raise InputError("--shift: this is a property of sinusoidal, at an even --width")
+    title = f"{name}, width {width}{', before training' if encoding.learned else ''}"
+    drawn = {name: encoding_figure(encoding, title, length)}
+    found: dict[str, Any] = {"encoding": name}
+    if positions:
+        vectors = position_vectors(encoding, torch.tensor(positions))
+        similarity = F.cosine_similarity(vectors[0], vectors[1], dim=0).item()
+        found |= {"positions": positions, "vectors": vectors.tolist(), "similarity": similarity}
+    if shift is not None:
+        matrix, starts = shift_matrix(width, encoding.options.base, shift), torch.arange(length)
+        before, after = (position_vectors(encoding, starts + step) for step in (0, shift))
+        error = (before @ matrix.T - after).abs().max().item()
+        found |= {"shift": shift, "length": length, "shift_error": error}
+        drawn[f"{name}-shift-{shift}"] = shift_figure(matrix, before, after, shift)
+    return {**found, "files": _save(drawn, folder)}
+
+
+@figures.styled
+def show_order(folder: Path) -> dict[str, Any]:
+    cases = {"no encoding, no mask": ("nope", False)}
+    cases |= {f"{name}, no mask": (name, False) for name in ENCODINGS if name != "nope"}
+    cases |= {"no encoding, causal mask": ("nope", True)}
+    trials = [
+        order.shuffle_trial(title, new_model(load_parts({"encoding": Node(name, "")})), causal)
+        for title, (name, causal) in cases.items()
+    ]
+    return {
+        "sentence": order.SENTENCE,
+        "shuffled": order.SHUFFLED,
+        "changes": {trial.title: trial.change for trial in trials},
+        "files": _save({"order": order.order_figure([*trials[:2], trials[-1]])}, folder),
+    }
+
+
+@figures.styled
+def show_run(run: Run, length: int, folder: Path) -> dict[str, Any]:
+    config, trained = run.config, run.config.train.length
+    title = f"{config.label or config.encoding.label} on {config.task.label}, seed {config.seed}"
+    found = diagnosis.diagnose(run, length)
+    maps = {size: diagnosis.attention_maps(run, size) for size in (trained, length)}
+    example = _example(run, length)
+    drawn = {
+        f"diagnosis-{length}": diagnosis_figures.diagnosis_figure(found, title, trained),
+        f"attention-{length}": diagnosis_figures.attention_figure(maps, title, trained),
+        f"encoding-{length}": encoding_figure(
+            run.model.encoding.cpu(), f"{title}, trained", length
+        ),
+    }
+    return {
+        "run": run.name,
+        "train_length": trained,
+        "length": length,
+        "probes": found.probes,
+        "verdict": found.verdict,
+        "entropy": {rung.length: rung.entropy.mean().item() for rung in found.ladder},
+        # A head that can't see distance 1 has no score there to drift.
+        "drift": (found.drift - found.drift[0]).nan_to_num(0).abs().max().item(),
+        "example": example,
+        "files": _save(drawn, folder / figures.file_stem(run.name)),
+    }
+
+
+def _example(run: Run, length: int) -> dict[str, Any]:
+    """The first example that has an error, from a little before that error."""
+    task = run.config.build_task()
+    for index in range(_EXAMPLES_SEARCHED):
+        batch = diagnosis.examples(run, length, 1, first=index)
+        answers = zip(
+            batch.targets[0].tolist(), diagnosis.predictions(run, batch)[0].tolist(), strict=True
+        )
+        scored = [
+            {"position": position, "expected": task.token_name(target), "got": task.token_name(got)}
+            for position, (target, got) in enumerate(answers, length - batch.targets.shape[1])
+            if target != UNSCORED
+        ]
+        if wrong := [i for i, token in enumerate(scored) if token["expected"] != token["got"]]:
+            break
+    start = max(0, wrong[0] - 8) if wrong else 0
+    shown = scored[start : start + _EXAMPLE_TOKENS]
+    return {"index": index, "scored": len(scored), "errors": len(wrong), "tokens": shown}
+
+
+def _save(drawn: dict[str, Figure | None], folder: Path) -> list[str]:
+    stems = {folder / figures.file_stem(name): figure for name, figure in drawn.items() if figure}
+    for stem, figure in stems.items():
+        figures.save(figure, stem)
+    return [f"{stem}.png" for stem in stems]

@@ -1,0 +1,1 @@
+"""Doing what a study still lacks: in this process, on local workers, or on Slurm."""

@@ -1,0 +1,210 @@
+"""train, eval and sweep from start to end. The command line and `api` both call these."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from posx import devices
+from posx.config.plugins import describe_error
+from posx.config.resolved import Config
+from posx.config.study import OverrideSource, Study, override_eval, read_overrides
+from posx.errors import FileError, InputError, warn
+from posx.jobs import slurm, state
+from posx.jobs.events import Event, Listener
+from posx.jobs.execution import Executor
+from posx.jobs.plan import Job, plan
+from posx.jobs.pool import Pool
+from posx.jobs.signals import StopFlag, stop_on_signals
+from posx.jobs.slots import Resources, describe_slots, make_slots
+from posx.reports import refresh
+from posx.reports.rows import Row, requested_rows
+from posx.store.folders import Results, RunFolder
+from posx.store.locks import Busy
+from posx.store.runs import stored_config
+from posx.training.cost import default_threads
+
+
+@dataclass
+class Outcome:
+    rows: list[Row] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)  # the reason for each run
+    reported: list[Results] = field(default_factory=list)  # the folders whose tables were rewritten
+
+    def write_reports(self, folders: Iterable[Results | None], with_figures: bool) -> None:
+        self.reported = [results for results in dict.fromkeys(folders) if results]
+        for results in self.reported:
+            for problem in refresh(results, with_figures).problems:
+                warn(problem)
+
+
+def train(
+    study: Study, results: Results, resources: Resources, force: bool, listener: Listener
+) -> tuple[RunFolder, Row]:
+    """Train the study's one run, and score it at its training length."""
+    distinct = plan(study.cells)
+    if len(distinct) > 1:
+        raise InputError(
+            f"grid: this config has {len(distinct)} runs; use `posx sweep`, "
+            "or pick one with --set, such as --set seed=1"
+        )
+    config = distinct[0].config
+    job = Job(config, [config.plain_request(config.train.length)])
+    device, folder = devices.choose_device(resources.device), results.run(job.name)
+    threads = resources.threads or default_threads(config, devices.usable_cores())
+    results.check_usable()
+    if force:
+        state.discard([folder])
+    results.mark_latest(job.name)
+    if state.inspect(job, folder).state == "done":
+        listener(Event("note", job.name, "already trained; pass --force to train it again"))
+    else:
+        listener(Event("note", job.name, f"training on {device}"))
+    with stop_on_signals() as stop:
+        executor = Executor(device, threads, listener, stop)
+        _when_free(partial(executor.complete, job, folder), listener, stop)
+    listener(Event("done", job.name))
+    return folder, requested_rows(folder, job.requests)[0]
+
+
+def evaluate(
+    folders: Sequence[RunFolder],
+    overrides: OverrideSource,
+    device_name: str,
+    trust_code: bool,
+    listener: Listener,
+) -> Outcome:
+    """Store any missing scores and rewrite the tables. Of several runs, a bad one fails alone."""
+    device, changes = devices.choose_device(device_name), read_overrides(overrides)
+    outcome, planned = Outcome(), []
+    for folder in dict.fromkeys(folders):
+        try:
+            config = override_eval(stored_config(folder, trust_code), changes)
+            planned.append((folder, Job(config, config.score_requests())))
+        except FileError as error:
+            if len(folders) == 1:
+                raise
+            outcome.failures[folder.path.name] = str(error)
+            listener(Event("failed", folder.path.name, str(error)))
+    _say_what_is_left_out([job.config for _, job in planned])
+
+    with stop_on_signals() as stop:
+        executor = Executor(device, devices.usable_cores(), listener, stop)
+        for folder, job in planned:
+            try:
+                _when_free(partial(executor.score, job, folder), listener, stop)
+                reason = state.inspect(job, folder).reason
+            except Exception as error:
+                reason = describe_error(error)
+            if reason:
+                outcome.failures[folder.path.name] = reason
+            listener(Event("failed" if reason else "done", folder.read_record().name, reason))
+            outcome.rows += requested_rows(folder, job.requests, reason)
+    outcome.write_reports((folder.results for folder in folders), with_figures=False)
+    return outcome
+
+
+def sweep(
+    study: Study,
+    results: Results,
+    resources: Resources,
+    listener: Listener,
+    *,
+    force: bool = False,
+    on_slurm: bool = False,
+    wait: bool = True,
+    with_figures: bool = False,
+) -> Outcome:
+    """Do whatever the study's runs still lack, and rewrite the tables."""
+    if not wait and not on_slurm:
+        raise InputError("only a sweep on Slurm can return without waiting")
+    planned = plan(study.cells)
+    results.check_usable()
+    if on_slurm:
+        slurm.check_available()
+        if force:  # so that a refusal costs no run
+            slurm.check_accepted(study.slurm, resources)
+    slots = [] if on_slurm else make_slots(resources, len(planned))
+    _say_what_is_left_out(study.cells)
+    if force:
+        state.discard(results.run(job.name) for job in planned)
+
+    outcome = Outcome()
+    with stop_on_signals() as stop:
+        needed = _still_needed(planned, results, outcome, listener)
+        if on_slurm and needed:
+            slurm.submit(needed, results, study.slurm, resources, listener)
+            if wait:
+                listener(Event("note", text="Watching. Ctrl-C or logging out leaves it running."))
+                outcome.failures |= slurm.watch(needed, results, listener, stop)
+        elif needed:
+            listener(Event("note", text=f"Using {describe_slots(slots)}"))
+            pool = Pool(results, slots, resources.threads, listener)
+            outcome.failures |= pool.run(needed, stop)
+    for job in planned:
+        reason = outcome.failures.get(job.name, "")
+        with suppress(FileError):  # named already, as this run's failure
+            if results.run(job.name).exists():
+                outcome.rows += requested_rows(results.run(job.name), job.requests, reason)
+    if wait and results.runs():
+        outcome.write_reports([results], with_figures)
+    return outcome
+
+
+def sweep_state(study: Study, results: Results) -> list[dict[str, str]]:
+    """The state of each of the study's runs. Writes nothing."""
+    queued, states = slurm.queued_runs(results), []
+    for job in plan(study.cells):
+        status = state.inspect(job, results.run(job.name))
+        if job.name in queued and status.state not in ("done", "diverged"):
+            states.append({"run": job.name, "state": "queued", "detail": queued[job.name]})
+        else:
+            states.append({"run": job.name, "state": status.state, "detail": status.reason})
+    return states
+
+
+def choose_runs(results: Results, references: Sequence[str | Path], every: bool) -> list[RunFolder]:
+    if every and references:
+        raise InputError("--all: name runs or pass --all, not both")
+    if every and not results.runs():
+        raise InputError(f"--all: there are no runs in {results.path / 'runs'}")
+    if every:
+        return results.runs()
+    return [results.find(reference) for reference in references] or [results.latest()]
+
+
+def _still_needed(
+    planned: list[Job], results: Results, outcome: Outcome, listener: Listener
+) -> list[Job]:
+    """The jobs that a worker could take further."""
+    statuses = [state.reopen(job, results.run(job.name)) for job in planned]
+    done = sum(status.state == "done" for status in statuses)
+    listener(Event("planned", completed=done, total=len(planned)))
+    needed = []
+    for job, status in zip(planned, statuses, strict=True):
+        if status.reason:
+            outcome.failures[job.name] = f"{status.reason} (--force trains it again)"
+            listener(Event("failed", job.name, outcome.failures[job.name]))
+        elif status.state != "done":
+            needed.append(job)
+    return needed
+
+
+def _when_free(work: Callable[[], None], listener: Listener, stop: StopFlag) -> None:
+    told = False
+    while True:
+        try:
+            return work()
+        except Busy as busy:
+            if not told:
+                listener(Event("note", text=f"{busy}; waiting for it"))
+            told = True
+            time.sleep(0.2)
+            stop.check()
+
+
+def _say_what_is_left_out(configs: list[Config]) -> None:
+    for note in dict.fromkeys(note for config in configs for note in config.left_out()):
+        warn(note)

@@ -1,0 +1,153 @@
+"""A run's state: reading it, and every change to it. No other module writes a run's files.
+
+pending -> started -> unscored -> done
+              |           |
+              +-----------+-> failed (tried again) or diverged (kept until --force)
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Literal, NamedTuple
+
+from posx.config.plugins import describe_error
+from posx.errors import Diverged, FileError, PosxError, warn
+from posx.jobs.plan import Job
+from posx.store.folders import NewerFormat, RunFolder
+from posx.store.locks import Busy
+from posx.store.records import Failure, Provenance, Score, Trained
+from posx.store.writer import RunWriter, locked
+from posx.training.trainer import Trainer
+
+
+class Status(NamedTuple):
+    state: Literal["done", "pending", "started", "unscored", "failed", "diverged", "unreadable"]
+    reason: str = ""
+
+
+def inspect(job: Job, folder: RunFolder) -> Status:
+    """How far the job has got, and why if it failed. Writes nothing."""
+    if not folder.exists():
+        return Status("pending")
+    try:
+        record = folder.read_record()
+    except FileError as error:
+        return Status("unreadable", str(error))
+    if record.trained:
+        scores = [folder.read_score(request, record) for request in job.requests]
+        if all(scores):
+            reasons = [found.reason for found in scores if found and found.reason]
+            return Status("diverged", reasons[0]) if reasons else Status("done")
+    if record.failure:
+        return Status(record.failure.status, record.failure.reason)
+    return Status("unscored" if record.trained else "started")
+
+
+class Claim:
+    """A run that this process holds, and so may take further."""
+
+    def __init__(self, job: Job, writer: RunWriter) -> None:
+        self.job, self.folder, self._writer = job, writer.folder, writer
+
+    def register(self) -> None:
+        """Make the run's folder, or bring its label and scoring settings up to date."""
+        self._writer.remove_leftovers()
+        if self.folder.exists():
+            self._writer.update(settings=self.job.config.to_dict())
+        else:
+            self._writer.create(self.job.config)
+        self.trust_plugins()
+
+    def trust_plugins(self) -> None:
+        for plugin in self.job.config.plugins.values():
+            plugin.remember()
+
+    def retry(self) -> None:
+        """Forget an earlier failure, unless the same would happen again."""
+        failure = self.folder.read_record().failure
+        if failure and failure.status == "diverged":
+            raise Diverged(failure.reason)
+        self._writer.update(failure=None)
+
+    def begin(self, provenance: Provenance) -> None:
+        self._writer.update(provenance=provenance)
+
+    def save(self, trainer: Trainer) -> None:
+        self._writer.write_tensors(self.folder.checkpoint_path, *trainer.state_dict())
+        self._write_curves(trainer)
+
+    def finish(self, trainer: Trainer, validation_loss: float) -> None:
+        weights = trainer.model.state_dict()
+        checksum = self._writer.write_tensors(self.folder.weights_path, weights, {})
+        self._write_curves(trainer)
+        trained = Trained(
+            steps=trainer.step,
+            seconds=round(trainer.seconds, 2),
+            validation_loss=validation_loss,
+            weights=checksum,
+        )
+        self._writer.update(trained=trained)
+        self.folder.checkpoint_path.unlink(missing_ok=True)
+
+    def store(self, score: Score) -> None:
+        self._writer.write_score(score)
+
+    def fail(self, error: BaseException) -> str:
+        """Record the error, and return its message."""
+        reason = describe_error(error)
+        status: Literal["failed", "diverged"]
+        status = "diverged" if isinstance(error, Diverged) else "failed"
+        try:
+            self._writer.update(failure=Failure(status=status, reason=reason))
+        except FileError as unwritten:
+            warn(f"the failure itself was not recorded: {unwritten}")
+        return reason
+
+    def _write_curves(self, trainer: Trainer) -> None:
+        self._writer.write_lines(self.folder.curve_path, trainer.curve)
+
+
+@contextmanager
+def claimed(job: Job, folder: RunFolder) -> Iterator[Claim]:
+    """Raises Busy at once if another process holds the run."""
+    with locked(folder) as writer:
+        yield Claim(job, writer)
+
+
+def reopen(job: Job, folder: RunFolder) -> Status:
+    """Ready a run for a sweep that is starting. The result has a reason only if it can't go on."""
+    status = inspect(job, folder)
+    if status.state == "unreadable":
+        return status
+    if status.state == "diverged" and not folder.read_record().trained:
+        return status
+    if status.state != "pending":
+        with suppress(Busy, FileError), claimed(job, folder) as claim:
+            claim.register()
+            claim.retry()
+    return Status(status.state)
+
+
+def record_loss(job: Job, folder: RunFolder, reason: str) -> Status:
+    """Note that the process with this job is gone, unless it had finished all the same."""
+    status = inspect(job, folder)
+    if status.state in ("done", "diverged"):
+        return status
+    with suppress(PosxError), claimed(job, folder) as claim:
+        claim.register()
+        claim.fail(PosxError(reason))
+    return Status("failed", reason)
+
+
+def discard(folders: Iterable[RunFolder]) -> None:
+    """What --force does first: delete all of the runs, or none if any can't be."""
+    with ExitStack() as held:
+        writers = [held.enter_context(locked(folder)) for folder in folders if folder.exists()]
+        for writer in writers:
+            try:
+                writer.folder.read_record()
+            except NewerFormat:
+                raise
+            except FileError:
+                continue
+        for writer in writers:
+            writer.remove()

@@ -1,0 +1,1 @@
+"""The transformer and its attention, which name no encoding."""

@@ -1,1 +1,0 @@
-"""What `posx show` measures and draws."""

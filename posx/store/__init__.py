@@ -1,0 +1,1 @@
+"""The files of a results folder. docs/runs.md describes them."""

@@ -1,0 +1,181 @@
+"""Finding and reading the files of runs. Imports no torch."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from posx.config.plugins import RUN_RECORD, Plugin
+from posx.config.requests import ScoreRequest
+from posx.config.revisions import missed_corrections
+from posx.errors import FileError, InputError, suggest, warn
+from posx.store import files
+from posx.store.locks import holding
+from posx.store.records import FORMAT_VERSION, CurvePoint, RunRecord, Score, ValidationPoint
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class NewerFormat(FileError):
+    exit_code = 2
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def results(self) -> "Results | None":
+        """The results folder that it lies in, unless it was moved out of one."""
+        parent = self.path.parent if self.path.parent.name == "runs" else self.path.resolve().parent
+        return Results(parent.parent) if parent.name == "runs" else None
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def read_record(self) -> RunRecord:
+        path = self.path / RUN_RECORD
+        data = files.read_json(path)
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise NewerFormat(
+                f"{path}: run {self.path.name} has format {version}, and this posx reads up to "
+                f"format {FORMAT_VERSION}; upgrade posx"
+            )
+        return _parse(RunRecord, data, path)
+
+    def read_plugins(self, trust_code: bool) -> dict[str, Plugin]:
+        record, plugins = self.read_record(), {}
+        for kind in ("encoding", "task"):
+            name = Path(record.settings[kind]["name"]).name
+            if name.endswith(".py"):
+                plugin = plugins[kind] = Plugin.read(self.path / kind / name)
+                if plugin.sha256 != record.code.get(kind):
+                    raise files.damaged(Path(plugin.path), "the run was trained with other code")
+                plugin.require_trust(trust_code)
+        return plugins
+
+    @property
+    def weights_path(self) -> Path:
+        return self.path / "weights.safetensors"
+
+    @property
+    def checkpoint_path(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def curve_path(self) -> Path:
+        return self.path / "curve.jsonl"
+
+    @property
+    def validation_path(self) -> Path:
+        return self.path / "validation.jsonl"
+
+    def score_path(self, request: ScoreRequest) -> Path:
+        return self.path / "scores" / f"{request.key}.json"
+
+    def read_curve(self) -> list[CurvePoint]:
+        return _read_lines(CurvePoint, self.curve_path)
+
+    def read_validation(self) -> list[ValidationPoint]:
+        return _read_lines(ValidationPoint, self.validation_path)
+
+    def read_score(self, request: ScoreRequest, record: RunRecord) -> Score | None:
+        """None if it is missing, damaged or out of date: in each case it can be scored again."""
+        path = self.score_path(request)
+        if not path.exists():
+            return None
+        try:
+            score = self._read_score(path, record.name)
+        except FileError as error:
+            warn(str(error))
+            return None
+        outdated = missed_corrections(score.revision, record.settings, request.variant)
+        return None if outdated else score
+
+    def read_scores(self, name: str) -> tuple[list[Score], list[str]]:
+        """The scores, and a message for each file that is none."""
+        scores, problems = [], []
+        for path in sorted((self.path / "scores").glob("[!.]*")):
+            try:
+                scores.append(self._read_score(path, name))
+            except FileError as error:
+                problems.append(str(error))
+        return scores, problems
+
+    def _read_score(self, path: Path, name: str) -> Score:
+        score = _parse(Score, files.read_json(path), path)
+        if score.run != name or path.stem != score.request.key:
+            raise files.damaged(path, "it holds another run's score, or another length's")
+        return score
+
+
+@dataclass(frozen=True)
+class Results:
+    """A results folder."""
+
+    path: Path
+
+    def run(self, name: str) -> RunFolder:
+        return RunFolder(self.path / "runs" / name)
+
+    def runs(self) -> list[RunFolder]:
+        paths = sorted((self.path / "runs").glob("[!.]*"))
+        return [RunFolder(path) for path in paths if path.is_dir()]
+
+    def locked(self, purpose: str) -> AbstractContextManager[None]:
+        """Waits for any other process that is doing the same thing to this folder."""
+        return holding(self.path / "runs" / ".locks" / f".{purpose}", wait=True)
+
+    def check_usable(self) -> None:
+        blocking = next((p for p in (self.path, *self.path.parents) if p.exists()), None)
+        if blocking and not blocking.is_dir():
+            raise InputError(f"--out {self.path}: {blocking} is a file; name a folder")
+
+    def find(self, reference: str | Path, also: Sequence[str] = ()) -> RunFolder:
+        """By path, by name, or by the start of a name if only one run has it.
+
+        `also` lists other words that the user might have meant.
+        """
+        if (Path(reference) / RUN_RECORD).exists():
+            return RunFolder(Path(reference))
+        names = [run.path.name for run in self.runs()]
+        matches = [name for name in names if name.startswith(str(reference))]
+        if len(matches) == 1 or str(reference) in matches:
+            return self.run(matches[0])
+        if matches:
+            raise InputError(f"'{reference}' starts several runs' names: {', '.join(matches[:6])}")
+        hint = suggest(str(reference), [*names, *also])
+        raise InputError(f"no run '{reference}' in {self.path / 'runs'}; {hint}")
+
+    def mark_latest(self, name: str) -> None:
+        files.write_atomically(self.path / "runs" / ".latest", name)
+
+    def latest(self) -> RunFolder:
+        """The run last asked of `posx train`."""
+        path = self.path / "runs" / ".latest"
+        if path.exists():
+            return self.find(Path(files.read_bytes(path).decode(errors="replace").strip()).name)
+        fix = "name a run, or pass --all" if self.runs() else "run `posx train --config rope.yaml`"
+        raise InputError(f"`posx train` has not been run with --out {self.path}; {fix}")
+
+
+def _read_lines(kind: type[Model], path: Path) -> list[Model]:
+    if not path.exists():
+        return []
+    try:
+        return [kind.model_validate_json(line) for line in files.read_bytes(path).splitlines()]
+    except ValidationError as error:
+        raise files.damaged(path, "a line is not a point of a training curve") from error
+
+
+def _parse(kind: type[Model], data: Any, path: Path) -> Model:
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"])) or "the file"
+        raise files.damaged(path, f"{key}: {first['msg']}") from error

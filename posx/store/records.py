@@ -1,0 +1,104 @@
+"""What a run's JSON files hold. Every reader checks a file against these before trusting it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from posx.config.requests import ScoreRequest
+
+# Format 2 only adds keys, so a default here says what a file of format 1 meant.
+FORMAT_VERSION = 2
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Score(_Record):
+    run: str
+    request: ScoreRequest
+    status: Literal["ok", "nonfinite"]
+    reason: str | None = None
+    token_accuracy: float | None = Field(None, ge=0, le=1)
+    exact_match: float | None = Field(None, ge=0, le=1)
+    loss: float | None = None
+    chance: float
+    exact_chance: float
+    device: str
+    revision: int = 1  # the SCORE_REVISION that computed it
+
+
+class Provenance(_Record):
+    posx: str
+    torch: str
+    python: str
+    device: str
+    hardware: str
+    threads: int
+    precision: Literal["float32", "bf16"]
+    started: str
+
+
+class Trained(_Record):
+    steps: int
+    seconds: float
+    validation_loss: float
+    weights: str | None = None  # their checksum
+
+
+class Failure(_Record):
+    status: Literal["failed", "diverged"]
+    reason: str
+
+
+class CurvePoint(_Record):
+    step: int
+    loss: float
+    lr: float
+
+
+class ValidationPoint(_Record):
+    """A score during training, on the validation stream."""
+
+    step: int
+    length: int
+    examples: int
+    token_accuracy: float
+    exact_match: float
+    loss: float
+
+
+def check_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """The keys that a report needs. The full check needs torch."""
+    needed = [
+        ("encoding", "name", str),
+        ("task", "name", str),
+        ("train", "length", int),
+        ("eval", "lengths", list),
+        ("eval", "examples", int),
+        ("eval", "seed", int),
+    ]
+    for section, key, kind in needed:
+        part = settings.get(section)
+        if not isinstance(part, dict) or not isinstance(part.get(key), kind):
+            raise ValueError(f"{section}.{key} is missing")
+    if not isinstance(settings.get("seed"), int):
+        raise ValueError("seed is missing")
+    if not isinstance(settings.get("label"), str | None):
+        raise ValueError("label is not text")
+    if not isinstance(settings.get("recipe"), int | None):
+        raise ValueError("recipe is not a number")
+    return settings
+
+
+class RunRecord(_Record):
+    format_version: int
+    name: str
+    settings: Annotated[dict[str, Any], AfterValidator(check_settings)]
+    code: dict[str, int | str]
+    encoding_label: str
+    task_label: str
+    note: str = ""
+    provenance: Provenance | None = None  # null until training starts
+    trained: Trained | None = None
+    failure: Failure | None = None

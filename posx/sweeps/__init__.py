@@ -1,1 +1,0 @@
-"""Running many jobs: on local workers (pool, worker, slots), or on a cluster (slurm)."""

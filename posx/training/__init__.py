@@ -1,0 +1,1 @@
+"""Batches, the optimiser, the trainer and scoring. Nothing here touches a file or a signal."""

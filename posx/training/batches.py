@@ -1,0 +1,96 @@
+"""The examples of training, validation and testing. None of them depends on the encoding's name."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from posx.config.resolved import Config
+from posx.devices import send
+from posx.errors import PosxError
+from posx.tasks.base import UNSCORED, Task
+from posx.tasks.streams import Integers, Stream
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tensor  # [B, T]
+    targets: Tensor  # [B, Q], from the first token that any example scores
+    positions: Tensor | None  # [B, T], or None for 0..T-1
+
+    def to(self, device: torch.device) -> "Batch":
+        positions = None if self.positions is None else send(self.positions, device)
+        return Batch(send(self.tokens, device), send(self.targets, device), positions)
+
+
+Split = tuple[object, ...]  # names a stream of held-out examples that all runs share
+VALIDATION: Split = ("validation",)
+
+
+def testing(seed: int) -> Split:
+    return ("test", seed)
+
+
+def generate(task: Task, length: int, random: Stream) -> tuple[Integers, Integers]:
+    """The task's tokens and targets, checked, since a plug-in's slip here is a wrong number."""
+    tokens, targets = (np.asarray(part, dtype=np.int64) for part in task.generate(length, random))
+    scored, name = targets != UNSCORED, f"{type(task).__name__}.generate"
+    if not tokens.shape == targets.shape == (random.count, length):
+        raise PosxError(
+            f"{name} gave shapes {tokens.shape} and {targets.shape}, not {(random.count, length)}"
+        )
+    if not scored.any(axis=1).all():
+        raise PosxError(f"{name} gave an example of length {length} with nothing to score")
+    for used in (tokens, targets[scored]):
+        if used.min() < 0 or used.max() >= task.vocab_size:
+            raise PosxError(f"{name} gave a token outside 0..{task.vocab_size - 1}")
+    return tokens, targets
+
+
+def training_length(config: Config, step: int) -> int:
+    """One length for the whole step, so nothing is padded. The longest grows early in training."""
+    train = config.train
+    shortest = train.min_length or 1
+    at_first = max(shortest, train.length // 5)
+    grown = min(1, (step + 1) / max(1, train.growth_share * train.steps))
+    longest = round(at_first + grown * (train.length - at_first))
+    draw = Stream("length", config.seed, step).uniform(1)[0, 0] ** (1 / train.length_skew)
+    return min(longest, shortest + int(draw * (longest - shortest + 1)))
+
+
+def training_batch(config: Config, task: Task, step: int) -> Batch:
+    """Shorter examples come in greater numbers, so each step has about as many tokens."""
+    length = training_length(config, step)
+    count = config.train.batch_size * config.train.length // length
+    return _batch(config, task, length, ("train", config.seed, step), count, 0, training=True)
+
+
+def held_out_batch(
+    config: Config, task: Task, length: int, split: Split, count: int, first: int = 0
+) -> Batch:
+    """Examples first..first + count - 1 of the split."""
+    return _batch(config, task, length, (*split, length), count, first, training=False)
+
+
+def _batch(
+    config: Config,
+    task: Task,
+    length: int,
+    stream: tuple[object, ...],
+    count: int,
+    first: int,
+    training: bool,
+) -> Batch:
+    tokens, targets = generate(task, length, Stream(*stream, count=count, first=first))
+    first_scored = int((targets != UNSCORED).any(axis=0).argmax())
+    options, positions = config.encoding.options, None
+    if options.randomized or (options.random_offset and training):
+        random = Stream("positions", *stream, count=count, first=first)
+        if options.randomized:
+            ids = np.sort(random.distinct(options.randomized, length), axis=1)
+        else:
+            ids = np.arange(length) + random.integers(options.random_offset - length + 1, 1)
+        positions = torch.from_numpy(ids)
+    scored = torch.from_numpy(targets[:, first_scored:].copy())
+    return Batch(torch.from_numpy(np.ascontiguousarray(tokens)), scored, positions)

@@ -1,0 +1,129 @@
+"""Muon on the layers' matrices and AdamW on the rest, with gradient clipping.
+
+torch.optim.Muon always works in bf16, which most laptop CPUs emulate many times slower, and it
+takes one matrix at a time. Here matrices of one shape are stacked.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from posx.config.schema import TrainSettings
+from posx.model.transformer import Transformer
+
+_MOMENTUM = 0.9
+_BETAS = (0.9, 0.99)
+# Each step maps a singular value s to a s + b s^3 + c s^5: the odd quintic nearest to 1 over the
+# range that the step before it leaves. Three take 0.01..1 to 0.72..1.28, and trained as well as
+# Muon's usual five.
+_NEWTON_SCHULZ = [(8.0551, -23.2774, 17.0226), (3.6242, -2.6866, 0.5242), (2.6621, -1.9623, 0.4444)]
+
+
+def orthogonalize(x: Tensor) -> Tensor:
+    """[N, rows, columns] -> the same, with every singular value near 1."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalize(x.mT).mT
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1e-7)
+    for a, b, c in _NEWTON_SCHULZ:
+        gram = torch.bmm(x, x.mT)
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        x = torch.bmm(factor, x)
+    return x
+
+
+class _Stack:
+    """Matrices of one shape, which become views of one tensor so that one operation moves all."""
+
+    def __init__(self, matrices: list[nn.Parameter]) -> None:
+        self.matrices = matrices
+        self.weights = torch.stack([matrix.detach() for matrix in matrices])
+        self.momentum = torch.zeros_like(self.weights)
+        for matrix, view in zip(matrices, self.weights, strict=True):
+            matrix.data = view
+
+    def gradients(self) -> Tensor:
+        return torch.stack(
+            [torch.zeros_like(m) if m.grad is None else m.grad for m in self.matrices]
+        )
+
+    def step(self, gradients: Tensor, lr: Tensor, weight_decay: float) -> None:
+        self.momentum.lerp_(gradients, 1 - _MOMENTUM)
+        update = orthogonalize(gradients.lerp_(self.momentum, _MOMENTUM))
+        _, rows, columns = update.shape
+        self.weights.mul_(1 - lr * weight_decay)
+        self.weights.addcmul_(update, -lr * max(1, rows / columns) ** 0.5)
+
+
+class Optimizer:
+    """`state` is a flat dict of tensors, which are updated in place."""
+
+    def __init__(self, model: Transformer, settings: TrainSettings) -> None:
+        self.settings = settings
+        self.state: dict[str, Tensor] = {}
+        self.parameters = list(model.parameters())
+        # The layers' matrices: all that Muon takes, and all that decays under either optimiser.
+        self.matrices = {
+            name
+            for name, p in model.named_parameters()
+            if name.startswith("layers.") and p.ndim == 2
+        }
+        self.adamw: dict[str, nn.Parameter] = {}
+        by_shape: dict[str, list[nn.Parameter]] = defaultdict(list)
+        for name, p in model.named_parameters():
+            if settings.optimizer == "muon" and name in self.matrices:
+                by_shape[f"{p.shape[0]}x{p.shape[1]}"].append(p)
+            else:
+                self.adamw[name] = p
+                self.state[f"{name}.mean"] = torch.zeros_like(p)
+                self.state[f"{name}.square"] = torch.zeros_like(p)
+                self.state[f"{name}.step"] = p.new_zeros(())
+        self.stacks = [_Stack(matrices) for matrices in by_shape.values()]
+        for shape, stack in zip(by_shape, self.stacks, strict=True):
+            self.state[f"{shape}.momentum"] = stack.momentum
+
+    @torch.no_grad()
+    def step(self, lr: Tensor) -> None:
+        """Use up the gradients, at the rate `lr` []. Nothing here waits for the device."""
+        settings = self.settings
+        stacked = [stack.gradients() for stack in self.stacks]
+        others = {name: p.grad for name, p in self.adamw.items() if p.grad is not None}
+        if settings.clip:
+            gradients = [*stacked, *others.values()]
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            torch._foreach_mul_(gradients, (settings.clip / (norm + 1e-6)).clamp_(max=1))
+        for stack, gradient in zip(self.stacks, stacked, strict=True):
+            stack.step(gradient, lr * settings.muon_ratio, settings.weight_decay)
+        decayed = {k: g for k, g in others.items() if k in self.matrices}
+        self._step_adamw(decayed, lr, settings.weight_decay)
+        self._step_adamw({k: g for k, g in others.items() if k not in decayed}, lr, 0)
+        for p in self.parameters:
+            p.grad = None
+
+    def _step_adamw(self, gradients: dict[str, Tensor], lr: Tensor, weight_decay: float) -> None:
+        if not gradients:
+            return
+        parameters: list[Tensor] = [self.adamw[name] for name in gradients]
+        means, squares, steps = (
+            [self.state[f"{name}.{part}"] for name in gradients]
+            for part in ("mean", "square", "step")
+        )
+        # The function, since constructing torch.optim.AdamW spends a second importing the compiler.
+        adamw(
+            parameters,
+            list(gradients.values()),
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            beta1=_BETAS[0],
+            beta2=_BETAS[1],
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )

@@ -1,0 +1,94 @@
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import posx
+from posx.diagnostics import diagnosis
+from posx.diagnostics.encoding_figures import (
+    bias_by_distance,
+    influence_by_distance,
+    score_by_distance,
+)
+from posx.encodings import ENCODINGS
+from tests.helpers import close, encoding_of, tiny
+
+
+def is_png(path):
+    return Path(path).read_bytes().startswith(b"\x89PNG")
+
+
+def test_two_positions_and_the_shift_matrix(cli):
+    found = cli(
+        "show", "sinusoidal", "--width", 2, "--positions", "0,1", "--shift", 5, "--json"
+    ).json
+    close(torch.tensor(found["vectors"]), [[0, 1], [math.sin(1), math.cos(1)]])
+    assert found["similarity"] == pytest.approx(math.cos(1)) and found["shift_error"] < 1e-6
+    assert [is_png(path) for path in found["files"]] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("RoPE", 1), ("hard_alibi", 1), ("fox", 1), ("conv", 1), ("nope", 0)]
+)
+def test_each_kind_of_encoding_is_drawn(cli, name, count):
+    assert [is_png(path) for path in cli("show", name, "--json").json["files"]] == [True] * count
+
+
+def test_the_curves_are_the_formulas():
+    close(
+        bias_by_distance(encoding_of("alibi"), 0, 3),
+        [[0, -1 / 16, -2 / 16], [0, -1 / 256, -2 / 256]],
+    )
+    expected = [math.sqrt(2) * math.cos(distance) for distance in range(4)]
+    close(score_by_distance(encoding_of("rope", 2, 1), 4), expected)
+
+
+def test_a_convolution_is_drawn_by_distance_and_has_no_position_vectors(cli):
+    conv = encoding_of({"name": "conv", "kernel": 3}, width=3, heads=1)
+    conv.filters.data = torch.eye(3)[:, None] * torch.tensor([6.0, -1.5, 3.0])[:, None]
+    close(influence_by_distance(conv, 5), [2, 0.5, 2, 0, 0])
+    assert "adds no vector" in cli("show", "conv", "--positions", "0,1", expect=2).err
+
+
+def test_only_unmasked_attention_with_no_encoding_ignores_order(cli):
+    changes = cli("show", "order", "--json").json["changes"]
+    assert changes.pop("no encoding, no mask") < 1e-5
+    assert len(changes) == len(ENCODINGS) and min(changes.values()) > 1e-3
+
+
+def test_a_post_mortem_blames_unseen_positions_for_a_learned_table(cli):
+    config = {
+        "encoding": "learned",
+        "train": {"length": 8, "min_length": 8, "steps": 150, "batch_size": 32},
+    }
+    run = posx.train(config, device="cpu").path[0]
+    found = cli("show", run, "--length", 40, "--json").json
+    assert "positions that it never saw" in found["verdict"] and found["drift"] > 0.01
+    assert (
+        found["example"]["errors"] > 0 and [is_png(path) for path in found["files"]] == [True] * 3
+    )
+
+
+def test_measurements_of_attention_that_is_known_to_be_even():
+    run = posx.load_run(posx.train(tiny(encoding="rope")).path[0])
+    for layer in run.model.layers:
+        layer.query.weight.data.zero_()
+    found = diagnosis.diagnose(run, 60)
+    assert found.ladder[-1].entropy.mean() == pytest.approx(sum(map(math.log, range(31, 60))) / 29)
+    assert set(found.ladder[-1].distances) == {29}
+    assert found.probes["short"] == found.probes["shifted"] and found.drift.abs().max() == 0
+    close(diagnosis.attention_maps(run, 28)[1, 0, 3, :5], [0.25, 0.25, 0.25, 0.25, 0])
+    pooled = diagnosis.attention_maps(run, 1000)
+    assert pooled.shape == (2, 2, 256, 256) and (pooled.sum(-1) - 1).abs().max() < 1e-4
+
+    for probes, verdict in [
+        ((0.5, 0.5, 0.5, 0.1), "did not learn"),
+        ((1, 1, 1, 0.99), "holds up"),
+        ((1, 1, 0.2, 0.1), "distances that it never saw"),
+        ((1, 1, 0.95, 0.3), "spread too thin"),
+    ]:
+        assert (
+            verdict in replace(found, probes=dict(zip(found.probes, probes, strict=True))).verdict
+        )

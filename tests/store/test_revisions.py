@@ -1,0 +1,36 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import posx
+from posx.config import revisions
+from posx.encodings import ENCODINGS
+from posx.tasks import TASKS
+from tests.helpers import snapshot, tiny
+
+
+@pytest.mark.parametrize("revised", [ENCODINGS["rope"], TASKS["copy"]])
+def test_old_weights_are_never_scored_under_a_new_formula(cli, monkeypatch, revised):
+    run = posx.train(tiny()).path[0]
+    monkeypatch.setattr(revised, "revision", 2)
+    before = snapshot(run)
+    for command in (["eval", "--lengths", 50], ["show", run]):
+        assert "trained with revision 1" in cli(*command, expect=1).err
+    with pytest.raises(posx.PosxError, match="has revision 2"):
+        posx.load_run(run)
+    assert snapshot(run) == before
+    assert [row["status"] for row in cli("report", "--json", "--tables-only").json] == ["ok"]
+    assert posx.train(f"{run}/config.yaml").path[0] != run
+
+
+def test_a_corrected_score_replaces_a_stale_one_and_no_other(monkeypatch):
+    run = Path(posx.train(tiny()).path[0])
+    right = posx.evaluate(extend="ntk")
+    for path in run.glob("scores/*"):
+        path.write_text(json.dumps({**json.loads(path.read_text()), "loss": 99}))
+    correction = revisions.Correction(50, "a fault", lambda _, __, variant: variant.extend == "ntk")
+    monkeypatch.setattr(revisions, "CORRECTIONS", [correction])
+    again = posx.evaluate(extend="ntk")
+    assert list(again.loss) == [99, 99, *right.loss[2:]]
+    assert len(list(run.glob("scores/*"))) == 4

@@ -1,0 +1,132 @@
+import json
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+import torch
+
+import posx
+from posx.config.study import load_study
+from tests.helpers import ROOT, close, snapshot, tiny, weights, write_config
+
+FORMAT_1 = ROOT / "tests" / "data" / "format-1"
+
+
+def name_of(config):
+    return load_study(config).cells[0].name
+
+
+def test_a_run_of_format_1_loads_and_scores_alike(cli):
+    shutil.copytree(FORMAT_1, "results")
+    (folder,) = Path("results/runs").iterdir()
+    expected = json.loads(Path("results/logits.json").read_text())
+    close(posx.load_run(folder).model(torch.tensor(expected["tokens"])), expected["logits"], 1e-4)
+    stored = cli("report", "results/results.csv", "--out", "a", "--json", "--tables-only").json
+    assert cli("report", "--json", "--tables-only").json == stored
+    assert name_of(folder / "config.yaml") == folder.name
+
+    shutil.rmtree(folder / "scores")
+    fresh = cli("eval", folder.name, "--json", "--device", "cpu").json
+    assert stored[0]["token_accuracy"] > 0.8
+    for new, old in zip(fresh, stored, strict=True):
+        for column in ("length", "token_accuracy", "exact_match", "loss"):
+            assert new[column] == pytest.approx(old[column], abs=1e-4)
+
+
+def test_names_outlive_releases():
+    assert name_of({"encoding": "rope"}) == "rope-copy-s0-99b65a5dad5c"
+    assert name_of({"encoding": "t5", "task": "recall", "seed": 2}) == "t5-recall-s2-fa94da8fe0bd"
+
+
+def test_only_what_affects_training_is_in_the_name():
+    same = {
+        "encoding": {"name": "ROPE", "base": 10000.0, "log_scale": False},
+        "label": "../../mine",
+        "eval": {"lengths": [99], "examples": 3},
+        "train": {"checkpoint_every": 7, "log_every": 3, "lr": "2e-2"},
+    }
+    assert name_of(same) == name_of({})
+    different = [{}, {"seed": 1}, {"train": {"lr": 0.01}}, {"model": {"qk_norm": True}}]
+    assert len({name_of(config)[-12:] for config in different}) == 4
+
+
+def test_a_run_is_readable_by_colleagues_and_holds_no_pickle():
+    previous = os.umask(0o002)
+    try:
+        folder = Path(posx.train(tiny()).path[0])
+    finally:
+        os.umask(previous)
+    stored = [path for path in folder.rglob("*") if path.is_file()]
+    assert {path.suffix for path in stored} == {".json", ".jsonl", ".yaml", ".safetensors"}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in stored} == {0o664}
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o775
+
+
+def test_only_force_overwrites_a_finished_run(cli):
+    config = write_config(tiny())
+    stored = Path(cli("train", "--config", config, "--json").json["run"]) / "weights.safetensors"
+    os.utime(stored, (0, 0))
+    assert "already trained" in cli("train", "--config", config, "--set", "label=mine").err
+    assert stored.stat().st_mtime == 0
+    assert cli("eval", "--json").json[0]["label"] == "mine"
+    cli("train", "--config", config, "--force")
+    assert stored.stat().st_mtime > 0
+
+
+def test_a_newer_format_is_refused_by_name_and_left_alone(cli):
+    config = write_config(tiny())
+    folder = Path(cli("train", "--config", config, "--json").json["run"])
+    (folder / "run.json").write_text('{"format_version": 99}')
+    before = snapshot(folder)
+    for command in (
+        ["eval"],
+        ["train", "--config", config],
+        ["train", "--config", config, "--force"],
+    ):
+        assert f"run {folder.name} has format 99" in cli(*command, expect=2).err
+    assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize("content", [b"", b'{"format_version": 1, "na', b"[1, 2]", b"\x89PNG\xff"])
+@pytest.mark.parametrize("pattern", ["run.json", "scores/40-*"])
+def test_a_damaged_file_is_named_and_the_other_runs_still_report(cli, swept, pattern, content):
+    path = next(swept.glob(f"runs/rope-copy-s0-*/{pattern}"))
+    path.write_bytes(content)
+    reply = cli("report", "--json", "--tables-only")
+    assert len(reply.json) == (14 if pattern == "run.json" else 15)
+    assert str(path.relative_to(swept)) in reply.err
+    assert path.name in (swept / "report.md").read_text()
+
+
+def test_a_damaged_score_is_scored_again(cli, swept):
+    path = next(swept.glob("runs/rope-copy-s0-*/scores/40-*"))
+    original = path.read_text()
+    path.write_text(next(swept.glob("runs/rope-copy-s1-*/scores/40-*")).read_text())
+    assert path.name in cli("eval", "rope-copy-s0", "--device", "cpu").err
+    assert path.read_text() == original
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+def test_damaged_weights_fail_only_their_own_run(cli, swept, foreign):
+    path, other = sorted(swept.glob("runs/rope-copy-*/weights.safetensors"))
+    path.write_bytes(other.read_bytes() if foreign else path.read_bytes()[:500])
+    reply = cli("eval", "--all", "--lengths", 44, "--json", expect=1)
+    assert "weights.safetensors is damaged or foreign" in reply.err
+    assert [row["run"] for row in reply.json if row["status"] != "ok"] == [path.parent.name]
+
+
+def test_a_damaged_checkpoint_costs_only_time(cli):
+    config = write_config(tiny())
+    cli("train", "--config", config, "--out", "whole", "--device", "cpu")
+    (folder,) = Path(shutil.copytree("whole", "results")).glob("runs/rope*")
+    record = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps({**record, "trained": None}))
+    (folder / "weights.safetensors").unlink()
+    (folder / "checkpoint.safetensors").write_bytes(b"cut short")
+    assert (
+        "checkpoint.safetensors is damaged"
+        in cli("train", "--config", config, "--device", "cpu").err
+    )
+    assert weights("results") == weights("whole")

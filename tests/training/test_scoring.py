@@ -1,0 +1,117 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import posx
+from posx.config.requests import ScoreRequest
+from posx.model.transformer import Transformer
+from posx.training import scoring
+from tests.helpers import tiny, weights, write_config
+
+HALF_TRAINED = {
+    "encoding": "alibi",
+    "task": {"name": "copy", "vocab": 4},
+    "model": {"width": 32},
+    "train": {"length": 12, "steps": 80},
+    "eval": {"examples": 40},
+}
+
+
+def score(run, length=40, examples=8):
+    return scoring.score(
+        run.model, run.config, ScoreRequest(length, examples, 0), lambda done: None
+    )
+
+
+def test_scores_match_a_plain_loop_and_greedy_decoding(cli):
+    model = posx.load_run(posx.train(HALF_TRAINED, device="cpu").path[0]).model
+    examples = cli("sample", "--length", 11, "--count", 40, "--set", "task.vocab=4", "--json").json
+    hits, exact = [], []
+    for example in examples:
+        tokens, targets = example["tokens"], example["targets"]
+        guesses = model(torch.tensor([tokens]))[0].argmax(-1).tolist()
+        hits += [
+            guess == target
+            for guess, target in zip(guesses, targets, strict=True)
+            if target != -100
+        ]
+        written = tokens[:6]
+        while len(written) < 10:
+            written.append(int(model(torch.tensor([written]))[0, -1].argmax()))
+        exact.append(written == tokens[:10])
+    (row,) = posx.evaluate(lengths=11, device="cpu").query("length == 11").itertuples()
+    assert 0 < sum(exact) < 40
+    assert (row.token_accuracy, row.exact_match) == (sum(hits) / len(hits), sum(exact) / 40)
+    assert row.exact_chance == pytest.approx(0.25**4)
+
+
+def test_running_out_of_memory_retries_with_smaller_blocks(monkeypatch):
+    run = posx.load_run(posx.train(tiny(encoding="t5")).path[0])
+    expected, forward = score(run), Transformer.forward
+
+    def cramped(self, tokens, block_size=None, **options):
+        if len(tokens) > 2 or block_size is None or block_size > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(self, tokens, block_size=block_size, **options)
+
+    monkeypatch.setattr(Transformer, "forward", cramped)
+    room = 16
+    assert score(run).token_accuracy == expected.token_accuracy
+    assert score(run).loss == pytest.approx(expected.loss)
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        score(run)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_logits_that_are_not_finite_are_never_ok(value):
+    run = posx.load_run(posx.train(tiny()).path[0])
+    run.model.head.register_forward_hook(
+        lambda _, __, out: out.index_fill(-1, torch.tensor(0), value)
+    )
+    found = score(run)
+    assert (found.status, found.token_accuracy, found.exact_match) == ("nonfinite", None, None)
+
+
+def test_a_new_length_neither_retrains_nor_rescores(cli):
+    cli("train", "--config", write_config(tiny(encoding="learned")))
+    before = {path: path.stat().st_mtime_ns for path in Path("results/runs").glob("*/scores/*")}
+    trained, reply = weights("results"), cli("eval", "--lengths", "29, 2x,29,16", "--json")
+    assert [(row["length"], row["status"]) for row in reply.json] == [
+        (n, "ok") for n in (28, 16, 29, 56)
+    ]
+    assert weights("results") == trained
+    assert before == {path: path.stat().st_mtime_ns for path in before}
+    assert (
+        "learned: positions past the trained table get untrained"
+        in Path("results/report.md").read_text()
+    )
+
+
+def test_extensions_are_rows_of_their_own(cli):
+    cli("train", "--config", write_config(tiny(encoding="rope", steps=30)))
+    reply = cli("eval", "--lengths", "4x", "--extend", "linear,NTK,yarn,clamp", "--json")
+    loss = {(row["variant"], row["length"]): row["loss"] for row in reply.json}
+    variants = ["plain", "linear", "ntk", "yarn"]
+    assert list(loss) == [(variant, length) for variant in variants for length in (28, 112)]
+    assert len({round(loss[variant, 28], 5) for variant in variants}) == 1
+    assert len({loss[variant, 112] for variant in variants}) == 4
+    assert "clamp does not apply to rope" in reply.err
+    assert "| rope + yarn" in Path("results/report.md").read_text()
+
+
+def test_scoring_can_override_a_tasks_options_but_not_its_vocabulary(cli):
+    cli("train", "--config", write_config(tiny(task="recall")))
+    reply = cli("eval", "--set", "eval.task.pairs=12", "--json")
+    found = [(row["variant"], row["length"], row["chance"]) for row in reply.json]
+    assert found == [("plain", 28, 1 / 8), ("plain", 40, 1 / 8), ("pairs=12", 40, 1 / 12)]
+    assert "below length 33" in reply.err
+    assert "vocabulary" in cli("eval", "--set", "eval.task={keys: 40, values: 24}", expect=2).err
+    assert "did you mean 'pairs'" in cli("eval", "--set", "eval.task.pears=9", expect=2).err
+    assert "train again" in cli("eval", "--set", "train.steps=9", expect=2).err
+
+
+def test_options_that_are_switched_off_have_scores_of_their_own():
+    first, second = (ScoreRequest(8, 1, 0, task={key: False}) for key in ("unique", "end_token"))
+    assert first.key != second.key
