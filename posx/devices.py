@@ -18,6 +18,10 @@ from posx.errors import InputError, warn
 
 Precision = Literal["float32", "bf16"]
 
+# A step takes about 4 ms to launch, in which a GPU does about this much in float32. A smaller step
+# gains nothing from faster arithmetic, and bf16's casts add a quarter more launches.
+BF16_STEP_OPERATIONS = 1e11
+
 
 def choose_device(name: str) -> torch.device:
     name = name.strip().lower()
@@ -52,10 +56,11 @@ def _why_no_cuda() -> str:
     return f"torch {torch.__version__} finds no usable GPU; check that the driver supports it"
 
 
-def choose_precision(setting: str, device: torch.device) -> Precision:
+def choose_precision(setting: str, device: torch.device, step_operations: float = 0) -> Precision:
+    """`step_operations` counts one run's training step, forward and backward."""
     if setting == "auto":
         native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-        return "bf16" if native else "float32"
+        return "bf16" if native and step_operations >= BF16_STEP_OPERATIONS else "float32"
     if setting == "bf16" and device.type == "cpu" and not cpu_has_bf16():
         warn("train.precision: this CPU has no bf16 in hardware, so float32 would be much faster")
     return "bf16" if setting == "bf16" else "float32"

@@ -2,10 +2,12 @@
 
 import os
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 
 from posx import devices
+from posx.errors import InputError
 
 RUNS_PER_GPU = 4  # a tiny model leaves a GPU idle between launches
 
@@ -23,6 +25,16 @@ class Resources:
     workers: int | None = None
     runs_per_gpu: int | None = None
     threads: int | None = None
+    stack: int | None = None  # the most runs to train as one model
+
+    def __post_init__(self) -> None:
+        for name in ("workers", "runs_per_gpu", "threads", "stack"):
+            count = getattr(self, name)
+            if count is None:
+                continue
+            if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
+                raise InputError(f"{name}: expected a whole number of at least 1, not {count!r}")
+            object.__setattr__(self, name, int(count))  # NumPy's integers can't be sent as JSON
 
 
 def make_slots(resources: Resources, runs: int) -> list[Slot]:
