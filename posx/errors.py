@@ -1,6 +1,7 @@
 """The errors and warnings that users see."""
 
 import difflib
+import re
 import warnings
 from collections.abc import Iterable
 
@@ -50,3 +51,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if not names:
         return "there are none to choose from"
     return f"choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"
+
+
+def printable(text: str) -> str:
+    """With a space for each control character but the line break, since a terminal obeys them."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)

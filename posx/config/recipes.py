@@ -31,7 +31,23 @@ _FIRST: Recipe = {
     "eval": {"examples": 256, "seed": 0},
 }
 
-RECIPES: dict[int, Recipe] = {1: _FIRST}
+_SECOND: Recipe = {
+    "model": _FIRST["model"],
+    "train": {
+        **_FIRST["train"],
+        "steps": 1300,
+        "decay_share": 0,
+        "growth_share": 0.3,
+        "start_length": 8,
+        "growth_power": 2,
+        "shared_lengths": True,
+        "curriculum": True,
+        "average": 0.99,
+    },
+    "eval": {**_FIRST["eval"], "examples": "auto"},
+}
+
+RECIPES: dict[int, Recipe] = {1: _FIRST, 2: _SECOND}
 
 
 def over_recipe(number: int, section: str, data: Any) -> Any:

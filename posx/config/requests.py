@@ -1,7 +1,7 @@
 """What a score is asked for: a length, and any change to the model or the test."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from posx.config.identity import describe_options, digest
 
@@ -27,6 +27,9 @@ class Variant:
 
 
 PLAIN = Variant()
+# With "auto", a test ends early where more examples would tell little.
+Examples = int | Literal["auto"]
+_MOST_AUTO_EXAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class ScoreRequest:
     """Everything that a score depends on, apart from the run."""
 
     length: int
-    examples: int
+    examples: Examples
     seed: int
     extend: str | None = None
     task: dict[str, Any] | None = field(default=None, hash=False)
@@ -44,6 +47,10 @@ class ScoreRequest:
         # As a list, since an option that is switched off would drop out of a mapping's digest.
         task = self.task and sorted(self.task.items())
         return f"{self.length}-{digest({**vars(self), 'task': task})}"
+
+    @property
+    def most_examples(self) -> int:
+        return _MOST_AUTO_EXAMPLES if self.examples == "auto" else self.examples
 
     @property
     def variant(self) -> Variant:

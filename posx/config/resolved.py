@@ -12,13 +12,13 @@ from posx.config.identity import describe_options, digest, training_settings
 from posx.config.lengths import parse_lengths
 from posx.config.plugins import Plugin
 from posx.config.recipes import over_recipe
-from posx.config.requests import ScoreRequest
+from posx.config.requests import Examples, ScoreRequest
 from posx.config.revisions import TRAINING_REVISION
 from posx.config.schema import EvalSettings, ModelSettings, TopLevel, TrainSettings
 from posx.config.validation import under, validate
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Sizes
-from posx.errors import OptionError, PosxWarning, suggest
+from posx.errors import OptionError, PosxWarning, printable, suggest
 from posx.tasks import TASKS
 from posx.tasks.base import Task
 
@@ -30,10 +30,11 @@ _DEFAULT_MULTIPLES = (1, 2, 4, 8, 16, 32)
 @dataclass(frozen=True)
 class Evaluation:
     lengths: list[int]
-    examples: int
+    examples: Examples
     seed: int
     extend: list[str]
     task: list[dict[str, Any]]
+    every: int | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,11 @@ class Config:
         fingerprint = digest({**training_settings(self.to_dict()), "code": self.code})
         return f"{re.sub(r'[^A-Za-z0-9_-]', '_', readable).lstrip('-')}-{fingerprint}"
 
+    @property
+    def parameter_count(self) -> int:
+        own = self.encoding.cls.parameter_count(self.encoding.options, self.sizes)
+        return _parameter_count(self.model, self.build_task()) + own
+
     def build_task(self, overrides: dict[str, Any] | None = None) -> Task:
         return _build_task(self.task, overrides or {})
 
@@ -113,7 +119,7 @@ class Config:
         extensions, _ = self._variants_that_apply()
         notes = []
         if methods := [method for method in self.eval.extend if method not in extensions]:
-            notes.append(f"extend {', '.join(methods)} does not apply to {self.encoding.name}")
+            notes.append(f"extend {', '.join(methods)} does not apply to {self.encoding.label}")
         for options in self.eval.task:
             spelled = f"eval.task {describe_options(options)}"
             if not options.keys() <= self.task.cls.Options.model_fields.keys():
@@ -124,7 +130,8 @@ class Config:
 
     def _variants_that_apply(self) -> tuple[list[str], list[dict[str, Any]]]:
         trained = self.task.options.model_dump(mode="json")
-        extensions = [name for name in self.eval.extend if name in self.encoding.cls.extensions]
+        offered = self.encoding.cls.applicable_extensions(self.encoding.options)
+        extensions = [name for name in self.eval.extend if name in offered]
         overrides = [
             {key: value for key, value in options.items() if value != trained[key]}
             for options in self.eval.task
@@ -151,13 +158,15 @@ def resolve(data: dict[str, Any], find_plugin: PluginFinder) -> Config:
     with under("task"):
         built = _build_task(task, {})
     _check_length("train.length", train.length, built, task.name)
-    _check_size(model, train, built, sizes)
-    shortest = train.min_length or built.min_length
-    _check_length("train.min_length", shortest, built, task.name)
+    _check_size(model, train, built, encoding, sizes)
+    least = (train.curriculum and built.min_curriculum_length) or built.min_length
+    shortest = train.min_length or least
+    if shortest < least:
+        _check_length("train.min_length", shortest, built, task.name)
     if shortest > train.length:
         raise OptionError("train.min_length", f"use at most train.length, {train.length}")
     train = train.model_copy(update={"min_length": shortest})
-    label = " ".join((top.label or "").split()) or None
+    label = " ".join(printable(top.label or "").split()) or None
     nothing = Evaluation([], 0, 0, [], [])
     unscored = Config(encoding, task, label, top.seed, model, train, nothing, sizes, recipe)
     return replace(unscored, eval=_resolve_eval(unscored, data.get("eval")))
@@ -212,7 +221,7 @@ def _resolve_eval(config: Config, data: Any) -> Evaluation:
             raise OptionError("eval.extend", f"unknown '{method}'; {suggest(method, known)}")
     with under("eval.task"):
         overrides = [_resolve_override(config, options, lengths) for options in settings.task]
-    return Evaluation(lengths, settings.examples, settings.seed, methods, overrides)
+    return Evaluation(lengths, settings.examples, settings.seed, methods, overrides, settings.every)
 
 
 def _resolve_override(
@@ -243,14 +252,23 @@ def _check_length(key: str, length: int, task: Task, name: str) -> None:
         )
 
 
-def _check_size(model: ModelSettings, train: TrainSettings, task: Task, sizes: Sizes) -> None:
-    layers = model.layers * (4 + 2 * model.ff_ratio) * model.width**2
-    count = layers + (2 * task.vocab_size + sizes.max_position) * model.width
-    if count > limits.PARAMETERS:
+def _parameter_count(model: ModelSettings, task: Task) -> int:
+    """Without the encoding's."""
+    layer = (4 + 2 * model.ff_ratio) * model.width + 2
+    return (model.layers * layer + 2 * task.vocab_size + 1) * model.width
+
+
+def _check_size(
+    model: ModelSettings, train: TrainSettings, task: Task, encoding: Component, sizes: Sizes
+) -> None:
+    backbone = _parameter_count(model, task)
+    own = encoding.cls.parameter_count(encoding.options, sizes)
+    if backbone + own > limits.PARAMETERS:
+        key, fix = ("encoding", "its sizes") if own > backbone else ("model.width", "width")
         raise OptionError(
-            "model.width",
-            f"about {count:,} parameters, past the limit of {limits.PARAMETERS:,}; "
-            "lower width or layers",
+            key,
+            f"{backbone + own:,} parameters, past the limit of {limits.PARAMETERS:,}; "
+            f"lower {fix} or model.layers",
         )
     if train.batch_size * train.length > limits.STEP_TOKENS:
         raise OptionError(

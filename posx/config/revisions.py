@@ -24,7 +24,30 @@ class Correction:
     chance_only: bool = False  # the model's own scores were right
 
 
-CORRECTIONS: list[Correction] = []
+CORRECTIONS = [
+    Correction(
+        2,
+        "the extension of learned positions ended on a row that was never trained",
+        lambda encoding, _, variant: encoding["name"] == "learned" and bool(variant.extend),
+    ),
+    Correction(
+        2,
+        "the extension did not reach an encoding that the plug-in wraps",
+        lambda encoding, _, variant: encoding["name"].endswith(".py") and bool(variant.extend),
+    ),
+    Correction(
+        2,
+        "the chance level was not that of the best simple guess",
+        lambda _, task, __: (
+            task["name"] in ("flipflop", "mqar")
+            or (
+                task["name"] in ("copy", "reverse")
+                and bool(task.get("unique") or task.get("end_token"))
+            )
+        ),
+        chance_only=True,
+    ),
+]
 
 
 def score_revision() -> int:

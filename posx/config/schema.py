@@ -1,6 +1,6 @@
 """The sections of a config, with their types and bounds. recipes.py has the defaults."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
@@ -32,6 +32,12 @@ class TrainSettings(Options):
     decay_share: float = Field(ge=0, le=1)
     growth_share: float = Field(ge=0, le=1)
     length_skew: float = Field(ge=0.1, le=10)
+    start_length: int | None = Field(None, ge=1, le=limits.LENGTH)
+    growth_power: float | None = Field(None, ge=0.1, le=10)
+    shared_lengths: bool = False
+    curriculum: bool = False
+    average: float | None = Field(None, gt=0, lt=1)
+    stop_at: float | None = Field(None, gt=0, le=1)
     precision: Literal["auto", "float32", "bf16"]
     checkpoint_every: int = Field(ge=1)
     log_every: int = Field(ge=1)
@@ -39,7 +45,8 @@ class TrainSettings(Options):
 
 class EvalSettings(Options):
     lengths: list[str] | None = None  # as written: 512, 2k or 4x
-    examples: int = Field(ge=1, le=limits.EXAMPLES)
+    examples: Annotated[int, Field(ge=1, le=limits.EXAMPLES)] | Literal["auto"]
+    every: int | None = Field(None, ge=1)
     seed: int = Field(ge=0, lt=2**63)
     extend: list[str] = Field(default_factory=list)
     task: list[dict[str, Any]] = Field(default_factory=list)

@@ -121,6 +121,16 @@ class Encoding(nn.Module):
         """Check the options against the sizes, and return the defaults that derive from them."""
         return {}
 
+    @classmethod
+    def applicable_extensions(cls, options: Any) -> tuple[str, ...]:
+        """Those of its `extensions` that change anything under these options."""
+        return cls.extensions
+
+    @classmethod
+    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
+        """Where it can be large, so that a model which can't fit is refused before it is built."""
+        return 0
+
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         """x [B, T, D] and positions [T] or [B, T] -> [B, T, D], once, before the first layer."""
         return x
@@ -149,5 +159,7 @@ class Encoding(nn.Module):
         if method not in self.extensions:
             raise InputError(f"{type(self).__name__} has no extension '{method}'")
         stretched = deepcopy(self)
-        stretched.extension = Extension(method, length)
+        for part in stretched.modules():  # itself, and any encoding that it wraps
+            if isinstance(part, Encoding) and method in part.extensions:
+                part.extension = Extension(method, length)
         return stretched

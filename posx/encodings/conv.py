@@ -29,7 +29,7 @@ class Conv(Encoding):
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
-        if (count := options.kernel * sizes.width**2) > limits.PARAMETERS:
+        if (count := cls.parameter_count(options, sizes)) > limits.PARAMETERS:
             raise OptionError(
                 "kernel",
                 f"{count:,} parameters, past the limit of {limits.PARAMETERS:,}; "
@@ -41,6 +41,10 @@ class Conv(Encoding):
                 f"lower kernel from {options.kernel} to train.length or less"
             )
         return {}
+
+    @classmethod
+    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
+        return options.kernel * sizes.width**2
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         # A matrix product, since by default cuDNN rounds a float32 convolution to TF32.

@@ -46,6 +46,10 @@ class FIRE(Encoding):
             )
         return {"threshold": threshold}
 
+    @classmethod
+    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
+        return sizes.layers * (2 + options.hidden * (2 + sizes.heads))
+
     def score(self, block: Block) -> Tensor:
         c = self.log_c[block.layer].float().exp()
         reach = torch.maximum(block.query_positions, self.log_threshold[block.layer].float().exp())

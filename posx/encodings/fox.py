@@ -20,6 +20,10 @@ class FoX(Encoding):
         super().__init__(options, sizes)
         self.gates = nn.ModuleList(nn.Linear(sizes.width, sizes.heads) for _ in range(sizes.layers))
 
+    @classmethod
+    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
+        return sizes.layers * sizes.heads * (sizes.width + 1)
+
     def prepare(self, block: Block) -> Tensor:
         """[B, H, T] prefix sums. In float32 they would err by 0.002 at 32,768 tokens."""
         if block.inputs is None:

@@ -1,11 +1,12 @@
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from posx.encodings.base import Encoding, Sizes
+from posx.encodings.base import Encoding, Extension, Sizes
 
 
 class Learned(Encoding):
@@ -27,19 +28,42 @@ class Learned(Encoding):
         self.register_buffer("seed", torch.randint(2**31, ()))
         self.table = nn.Parameter(self._initial_rows(torch.arange(sizes.max_position + 1)))
 
+    @classmethod
+    def applicable_extensions(cls, options: Options) -> tuple[str, ...]:
+        # Randomised positions keep to the trained range at any length, so nothing is stretched.
+        return () if options.randomized else cls.extensions
+
+    @classmethod
+    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
+        return (sizes.max_position + 1) * sizes.width
+
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
-        last = self.sizes.max_position
-        if self.extension and self.extension.method == "interpolate":
-            places = positions * (last / max(last, self.extension.length - 1))
-            below = places.long()
-            share = (places - below)[..., None].to(self.table.dtype)
-            return x + torch.lerp(self._rows(below), self._rows(below + 1), share)
-        rows = self._rows(positions)
+        if self.extension:
+            return x + self._extended_rows(positions, self.extension)
+        rows, last = self._rows(positions), self.sizes.max_position
         # Looking at the positions is free on the CPU, but would make the host wait for a GPU.
-        if self.extension or (positions.is_cpu and positions.max() <= last):
+        if positions.is_cpu and positions.max() <= last:
             return x + rows
         untrained = self._initial_rows(positions).to(rows.dtype)
         return x + torch.where(positions[..., None] > last, untrained, rows)
+
+    def _extended_rows(self, positions: Tensor, extension: Extension) -> Tensor:
+        last = self._last_trained_row()
+        if extension.method == "clamp":
+            return self._rows(positions.minimum(last))
+        # As many tokens go unread at the end of a long example as at the end of a short one.
+        last_read = extension.length - 1 - (self.sizes.max_position - last)
+        places = (positions * (last / last_read.maximum(last).clamp(min=1))).minimum(last)
+        below = places.long()
+        share = (places - below)[..., None].to(self.table.dtype)
+        return torch.lerp(self._rows(below), self._rows(below + 1), share)
+
+    def _last_trained_row(self) -> Tensor:
+        """[]. A row after the last scored token gets no gradient, and so stays as it was drawn."""
+        index = torch.arange(len(self.table), device=self.table.device)
+        drawn = self._initial_rows(index).to(self.table.dtype)
+        moved = ~torch.isclose(self.table, drawn, rtol=1e-4, atol=1e-7).all(-1)
+        return torch.where(moved.any(), (index * moved).max(), self.sizes.max_position)
 
     def _rows(self, positions: Tensor) -> Tensor:
         return F.embedding(positions.clamp(max=self.sizes.max_position), self.table)

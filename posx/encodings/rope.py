@@ -38,6 +38,11 @@ class RoPE(Encoding):
             )
         return {}
 
+    @classmethod
+    def applicable_extensions(cls, options: Options) -> tuple[str, ...]:
+        # Randomised positions keep to the trained range at any length, so nothing is stretched.
+        return () if options.randomized else cls.extensions
+
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
         rates, gain = self.rates_and_gain(block.q.device)
         turns = angles(block.positions[:, None], rates)  # [B|1, 1, T, d/2]

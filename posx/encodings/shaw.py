@@ -43,17 +43,27 @@ class Shaw(Encoding):
             )
         return {"clip": clip}
 
+    @classmethod
+    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
+        return 2 * sizes.layers * (options.clip + 1) * sizes.head_width
+
     # Both terms go through [B, H, Q, clip + 1], so no vector is ever made for a pair of tokens.
 
     def score(self, block: Block) -> Tensor:
         by_distance = block.q @ (self.key_table[block.layer].T * self.sizes.head_width**-0.5)
-        return by_distance.gather(-1, self._rows(block))
+        return _widened(by_distance).gather(-1, self._rows(block))
 
     def value(self, block: Block, weights: Tensor) -> Tensor:
+        weights, table = _widened(weights), self.value_table[block.layer]
         by_distance = weights.new_zeros(*weights.shape[:-1], self.options.clip + 1)
         by_distance = by_distance.scatter_add(-1, self._rows(block), weights)
-        return by_distance @ self.value_table[block.layer]
+        return by_distance.to(table.dtype) @ table
 
     def _rows(self, block: Block) -> Tensor:
         """[B, H, Q, K]"""
         return block.distance.clamp_(max=self.options.clip).expand(*block.q.shape[:3], -1)
+
+
+def _widened(x: Tensor) -> Tensor:
+    """CUDA's scatter_add, which is also gather's gradient, would round to bf16 at each addition."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -28,6 +28,10 @@ class TransformerXL(Encoding):
         weights = torch.randn(*per_head, sizes.head_width, self.wave_width)
         self.w = nn.Parameter(weights * self.wave_width**-0.5)
 
+    @classmethod
+    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
+        return sizes.layers * sizes.width * (sizes.width + sizes.width % 2 + 2)
+
     def prepare(self, block: Block) -> Tensor:
         return sinusoids(block.positions, self.wave_width, self.options.base)[:, None]
 

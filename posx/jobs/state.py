@@ -76,7 +76,7 @@ class Claim:
         self._write_curves(trainer)
 
     def finish(self, trainer: Trainer, validation_loss: float) -> None:
-        weights = trainer.model.state_dict()
+        weights = trainer.result.state_dict()
         checksum = self._writer.write_tensors(self.folder.weights_path, weights, {})
         self._write_curves(trainer)
         trained = Trained(
@@ -104,6 +104,8 @@ class Claim:
 
     def _write_curves(self, trainer: Trainer) -> None:
         self._writer.write_lines(self.folder.curve_path, trainer.curve)
+        if trainer.validation:
+            self._writer.write_lines(self.folder.validation_path, trainer.validation)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from posx.model.reference import open_block
 # cache. On a GPU, for few launches, and far below the 2^32 pairs past which a bias is misread.
 _CPU_PAIRS = 2**21
 _GPU_PAIRS = 2**26
+_LONGEST_CPU_CALL = 2**14  # tokens; past this, one call could not be stopped for many seconds
 _STRIP_ROWS = 192
 _BAND_ROWS = 64
 
@@ -34,13 +35,18 @@ def attend(
     """
     block = open_block(q, k, encoding, layer, positions, inputs)
     batch, heads, length, head_width = k.shape
-    pairs = _CPU_PAIRS if q.is_cpu else _GPU_PAIRS
-    rows = block_size or max(8, pairs // (batch * heads * length))
     needs_weights = encoding.overrides("value")
     unbiased = not needs_weights and not encoding.overrides("score")
+    pairs = (_CPU_PAIRS if q.is_cpu else _GPU_PAIRS) * fast_paths.PACE.get().share
+    # A GPU's kernel takes one mask for all examples, if they share it.
+    shared = encoding.distance_only and positions is None and not needs_weights
+    masks = 1 if shared and q.is_cuda and head_width % 8 == 0 else batch
+    rows = block_size or max(8 if q.is_cpu else 1, int(pairs) // (masks * heads * length))
 
     # Elsewhere torch falls back to a kernel that holds all T x T scores.
     fused = q.is_cpu or (q.is_cuda and head_width % 8 == 0)
+    if q.is_cpu and length > _LONGEST_CPU_CALL and not torch.is_grad_enabled():
+        fused = False
     if unbiased and fused and q.shape[2] == length and block_size is None:
         return fast_paths.causal(block, v, encoding)
     # The shortcuts lean on the CPU's fused kernel, and lose to one dense block in training.

@@ -13,11 +13,20 @@ from posx.tasks.streams import derive_seed
 
 
 @contextmanager
-def seeded(*name: object) -> Iterator[None]:
-    """torch's CPU generator follows this name, and is left as the caller had it."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(*name))
+def seeded(*name: object, device: torch.device | None = None) -> Iterator[None]:
+    """The CPU's generator, and that of a GPU, follow this name. They are left as they were."""
+    generators = [torch.default_generator]
+    if device is not None and device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        generators.append(torch.cuda.default_generators[index])
+    states = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(derive_seed(*name))
+    try:
         yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
 
 
 def new_encoding(component: Component, sizes: Sizes, seed: int) -> Encoding:

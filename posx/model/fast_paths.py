@@ -4,8 +4,10 @@ Each takes the whole sequence's block, v [B, H, T, d] and the queries to take at
 returns [B, H, Q, d].
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +17,36 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from posx.encodings.base import Block, Encoding
 from posx.model.reference import future_mask, logits_of, mix_values, scaled_queries
 
-# cuDNN's kernel gives NaN gradients with a mask at some lengths (pytorch/pytorch#196678).
+# Never cuDNN's kernel. It gives NaN gradients with a mask at some lengths (pytorch/pytorch#196678),
+# and takes up to a second to plan each new shape, of which a run has dozens.
 _BIAS_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_CAUSAL_KERNELS = [SDPBackend.FLASH_ATTENTION, *_BIAS_KERNELS]
+
+
+@dataclass(frozen=True)
+class Pace:
+    share: float = 1  # of the usual size of a block
+    on_block: Callable[[int], None] = lambda pairs: None
+
+
+PACE = ContextVar("pace", default=Pace())  # noqa: B039 (frozen)
+
+
+@contextmanager
+def pacing(share: float, on_block: Callable[[int], None]) -> Iterator[None]:
+    """Shrinks blocks, and reports the query-key pairs of each, so that a long pass can stop."""
+    token = PACE.set(Pace(share, on_block))
+    try:
+        yield
+    finally:
+        PACE.reset(token)
 
 
 def causal(block: Block, v: Tensor, encoding: Encoding) -> Tensor:
     """No bias, and a query for every token: `is_causal` would misalign fewer."""
     q = scaled_queries(block, encoding)
-    return F.scaled_dot_product_attention(q, block.k, v, is_causal=True)
+    with sdpa_kernel(_CAUSAL_KERNELS) if q.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(q, block.k, v, is_causal=True)
 
 
 def in_blocks(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
@@ -109,6 +133,9 @@ def _each_block(block: Block, rows: int, attend_to: Callable[[slice], Tensor]) -
     if end - first <= rows:
         return attend_to(block.queries)
     # Last block first: each then fits in the memory that the one before it freed.
-    starts = reversed(range(first, end, rows))
-    outputs = [attend_to(slice(start, min(start + rows, end))) for start in starts]
+    outputs = []
+    for start in reversed(range(first, end, rows)):
+        stop = min(start + rows, end)
+        outputs.append(attend_to(slice(start, stop)))
+        PACE.get().on_block((stop - start) * stop)
     return torch.cat(outputs[::-1], dim=2)

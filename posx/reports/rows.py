@@ -149,7 +149,8 @@ def _rows(
         request = item.request if isinstance(item, Score) else item
         outcome = vars(item) if isinstance(item, Score) else missing
         variant = str(request.variant)
-        asked = {"variant": variant, "length": request.length, "examples": request.examples}
+        examples = item.examples if isinstance(item, Score) else request.most_examples
+        asked = {"variant": variant, "length": request.length, "examples": examples}
         note = None if request.extend else record.note or None
         rows.append(Row.model_validate({**outcome, **shared, **asked, "note": note}))
     return rows
@@ -161,7 +162,7 @@ def _is_solved(train_length: int, scores: list[Score]) -> bool:
         for score in scores
         if score.request.length == train_length and not (score.request.extend or score.request.task)
     ]
-    best = max(own, key=lambda s: (-s.request.seed, s.request.examples), default=None)
+    best = max(own, key=lambda s: (-s.request.seed, s.examples), default=None)
     return best is not None and EXACT_MATCH.holds(best.exact_match or 0)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from posx.config.requests import ScoreRequest
 
@@ -17,6 +17,7 @@ class _Record(BaseModel):
 class Score(_Record):
     run: str
     request: ScoreRequest
+    examples: int = Field(ge=1)  # the number that were really used
     status: Literal["ok", "nonfinite"]
     reason: str | None = None
     token_accuracy: float | None = Field(None, ge=0, le=1)
@@ -25,7 +26,14 @@ class Score(_Record):
     chance: float
     exact_chance: float
     device: str
-    revision: int = 1  # the SCORE_REVISION that computed it
+    revision: int = 1  # the score revision that computed it
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(data.get("request"), dict):
+            return {"examples": data["request"].get("examples"), **data}
+        return data
 
 
 class Provenance(_Record):
@@ -36,6 +44,7 @@ class Provenance(_Record):
     hardware: str
     threads: int
     precision: Literal["float32", "bf16"]
+    tf32: bool | None = None  # format 1 neither pinned nor recorded it
     started: str
 
 
@@ -70,12 +79,12 @@ class ValidationPoint(_Record):
 
 def check_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """The keys that a report needs. The full check needs torch."""
-    needed = [
+    needed: list[tuple[str, str, Any]] = [
         ("encoding", "name", str),
         ("task", "name", str),
         ("train", "length", int),
         ("eval", "lengths", list),
-        ("eval", "examples", int),
+        ("eval", "examples", int | str),
         ("eval", "seed", int),
     ]
     for section, key, kind in needed:

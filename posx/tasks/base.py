@@ -23,6 +23,7 @@ class Task:
     vocab_size: int
     min_length: int
     max_length: int = limits.LENGTH
+    min_curriculum_length: int | None = None  # if `curriculum` can go below `min_length`
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -30,6 +31,15 @@ class Task:
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         """Tokens and targets, both [random.count, length]. A target is UNSCORED or a token."""
         raise NotImplementedError(f"{type(self).__name__} must define generate")
+
+    def curriculum(
+        self, length: int, random: Stream, train_length: int
+    ) -> tuple[Integers, Integers]:
+        """Training examples that teach the task sooner. Validation and tests never use them.
+
+        Lengths grow during training, so making short examples easier makes early steps easier.
+        """
+        return self.generate(length, random)
 
     def source(self, tokens: list[int]) -> int | None:
         """Where the answer stands among these tokens, which end at a scored position."""
@@ -45,6 +55,10 @@ class Task:
     def chance(self, length: int) -> float:
         """The token accuracy of a guess."""
         raise NotImplementedError(f"{type(self).__name__} must define chance")
+
+    def exact_chance(self, length: int) -> float | None:
+        """The exact match of a guess. None means a fresh guess at each scored token."""
+        return None
 
     def token_name(self, token: int) -> str:
         return str(token)

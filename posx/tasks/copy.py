@@ -1,3 +1,6 @@
+import math
+
+import numpy as np
 from pydantic import Field
 
 from posx import limits, options
@@ -6,6 +9,8 @@ from posx.tasks.streams import Integers, Stream
 
 PAD, BOS, SEP, END = range(4)
 FIRST_SYMBOL = 4
+_HARD_SHARE = 0.75
+_FEWEST_SYMBOLS, _MOST_SYMBOLS = 6, 16  # in a hard string
 
 
 class Copy(Task):
@@ -29,10 +34,26 @@ class Copy(Task):
             self.max_length = 2 * options.vocab + 3
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
-        n = length // 2 - 1
         draw = random.distinct if self.options.unique else random.integers
-        string = FIRST_SYMBOL + draw(self.options.vocab, n)
-        tokens, targets = blank_examples(random.count, length, PAD)
+        return self._lay_out(draw(self.options.vocab, length // 2 - 1), length)
+
+    def curriculum(
+        self, length: int, random: Stream, train_length: int
+    ) -> tuple[Integers, Integers]:
+        """Most strings draw on a few symbols, so that matching one or two tokens is not enough."""
+        n, vocab = length // 2 - 1, self.options.vocab
+        if self.options.unique or vocab <= _FEWEST_SYMBOLS:
+            return self.generate(length, random)
+        most = min(vocab, _MOST_SYMBOLS)
+        sizes = _FEWEST_SYMBOLS * ((most + 1) / _FEWEST_SYMBOLS) ** random.uniform(1)
+        picks = (random.uniform(n) * sizes.astype(int)).astype(int)
+        hard = np.take_along_axis(random.distinct(vocab, most), picks, axis=1)
+        usual = random.integers(vocab, n)
+        return self._lay_out(np.where(random.uniform(1) < _HARD_SHARE, hard, usual), length)
+
+    def _lay_out(self, symbols: Integers, length: int) -> tuple[Integers, Integers]:
+        string, n = FIRST_SYMBOL + symbols, symbols.shape[1]
+        tokens, targets = blank_examples(len(string), length, PAD)
         tokens[:, 0], tokens[:, 1 : n + 1], tokens[:, n + 1] = BOS, string, SEP
         tokens[:, n + 2 : 2 * n + 2] = targets[:, n + 1 : 2 * n + 1] = self.answer(string)
         if self.options.end_token:
@@ -49,13 +70,17 @@ class Copy(Task):
         token = tokens[self.source(tokens)]
         return token if token >= FIRST_SYMBOL else END
 
+    # A guess knows where END goes. With unique symbols, it picks among those still to be written.
+
     def chance(self, length: int) -> float:
-        if not self.options.unique:
-            return 1 / self.options.vocab
-        # Elimination: a guess among the symbols that are still to be written.
+        n, ends = length // 2 - 1, int(self.options.end_token)
+        if self.options.unique:
+            return (sum(1 / left for left in range(1, n + 1)) + ends) / (n + ends)
+        return (n / self.options.vocab + ends) / (n + ends)
+
+    def exact_chance(self, length: int) -> float:
         n = length // 2 - 1
-        ends = int(self.options.end_token)
-        return (sum(1 / left for left in range(1, n + 1)) + ends) / (n + ends)
+        return math.exp(-math.lgamma(n + 1)) if self.options.unique else self.options.vocab**-n
 
     def token_name(self, token: int) -> str:
         names = ("PAD", "BOS", "SEP", "END")

@@ -52,5 +52,13 @@ class FlipFlop(Task):
     def chance(self, length: int) -> float:
         return 0.5
 
+    def exact_chance(self, length: int) -> float:
+        """Of always answering 0: a half for each write that is read, however often it is."""
+        write, read = self.options.write_rate, self.options.read_rate
+        # One operation's effect on the odds that the last write is unread, and that it was read.
+        step = np.array([[1 - read, write], [read / 2, 1 - write]])
+        unread, was_read = np.linalg.matrix_power(step, length // 2 - 2)[:, 0]
+        return float(unread / 2 + was_read)
+
     def token_name(self, token: int) -> str:
         return "01wri_"[token]

@@ -25,6 +25,7 @@ class MQAR(KeyValueTask):
         self.span = options.key_tokens + 1  # of a pair, and of a query with its SEP
         self.key_count = options.keys**options.key_tokens
         self.min_length = self.span * (options.queries + 2)
+        self.min_curriculum_length = 3 * self.span
         self.max_length = min(limits.LENGTH, self.span * (options.queries + self.key_count + 1) - 1)
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
@@ -41,6 +42,14 @@ class MQAR(KeyValueTask):
         targets[:, length - 1 - self.span * (queries - 1) :: self.span] = values[asked]
         return tokens, targets
 
+    def curriculum(
+        self, length: int, random: Stream, train_length: int
+    ) -> tuple[Integers, Integers]:
+        """Half of each example is queries, so that a short one has few pairs and many targets."""
+        slots = length // self.span
+        queries = max(slots // 2, slots - self.key_count)
+        return self._with(queries=queries).generate(length, random)
+
     def source(self, tokens: list[int]) -> int:
         size = self.options.key_tokens
         return next(
@@ -53,6 +62,15 @@ class MQAR(KeyValueTask):
         # The value of a pair picked at random: the right pair, or another with the same value.
         pairs = self._pairs(length)
         return 1 / pairs + (1 - 1 / pairs) / self.options.values
+
+    def exact_chance(self, length: int) -> float:
+        """Of giving one pair's value for every query. Other pairs may happen to share it."""
+        from scipy.special import bdtr  # a tenth of the import time of scipy.stats
+
+        pairs = self._pairs(length)
+        others = np.arange(pairs)
+        odds = np.diff(bdtr(others, pairs - 1, 1 / self.options.values), prepend=0)
+        return float(odds @ ((others + 1) / pairs) ** self.options.queries)
 
     def _pairs(self, length: int) -> int:
         return length // self.span - self.options.queries

@@ -20,6 +20,9 @@ class KeyValueTask(Task):
         self.first_value = FIRST_KEY + options.keys
         self.vocab_size = self.first_value + options.values
 
+    def _with(self, **changes: Any) -> "KeyValueTask":
+        return type(self)(self.options.model_copy(update=changes))
+
     def token_name(self, token: int) -> str:
         if token >= self.first_value:
             return f"v{token - self.first_value}"
@@ -47,6 +50,7 @@ class Recall(KeyValueTask):
                 "pairs", f"{options.pairs} pairs need as many keys and values; raise those too"
             )
         self.min_length = 2 * options.pairs + 1 + options.queries
+        self.min_curriculum_length = min(5, self.min_length)
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         pairs, queries = self.options.pairs, self.options.queries
@@ -64,6 +68,16 @@ class Recall(KeyValueTask):
         tokens[rows, places], tokens[rows, places + 1], tokens[:, context] = keys, values, SEP
         tokens[:, -queries:], targets[:, -queries:] = keys[rows, asked], values[rows, asked]
         return tokens, targets
+
+    def curriculum(
+        self, length: int, random: Stream, train_length: int
+    ) -> tuple[Integers, Integers]:
+        """A short example has fewer pairs, which a model learns to look up much sooner."""
+        whole_from = min(train_length, self.min_length + self.options.pairs)
+        share = min(1, (length - 1) / (whole_from - 1))
+        pairs = max(1, int(share * self.options.pairs))
+        queries = max(1, min(int(share * self.options.queries), length - 1 - 2 * pairs))
+        return self._with(pairs=pairs, queries=queries).generate(length, random)
 
     def source(self, tokens: list[int]) -> int:
         return tokens.index(tokens[-1]) + 1

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from posx.config.resolved import Config
 from posx.devices import send
-from posx.errors import PosxError
 from posx.tasks.base import UNSCORED, Task
-from posx.tasks.streams import Integers, Stream
+from posx.tasks.checked import generate
+from posx.tasks.streams import Stream
 
 
 @dataclass(frozen=True)
@@ -32,30 +32,15 @@ def testing(seed: int) -> Split:
     return ("test", seed)
 
 
-def generate(task: Task, length: int, random: Stream) -> tuple[Integers, Integers]:
-    """The task's tokens and targets, checked, since a plug-in's slip here is a wrong number."""
-    tokens, targets = (np.asarray(part, dtype=np.int64) for part in task.generate(length, random))
-    scored, name = targets != UNSCORED, f"{type(task).__name__}.generate"
-    if not tokens.shape == targets.shape == (random.count, length):
-        raise PosxError(
-            f"{name} gave shapes {tokens.shape} and {targets.shape}, not {(random.count, length)}"
-        )
-    if not scored.any(axis=1).all():
-        raise PosxError(f"{name} gave an example of length {length} with nothing to score")
-    for used in (tokens, targets[scored]):
-        if used.min() < 0 or used.max() >= task.vocab_size:
-            raise PosxError(f"{name} gave a token outside 0..{task.vocab_size - 1}")
-    return tokens, targets
-
-
 def training_length(config: Config, step: int) -> int:
     """One length for the whole step, so nothing is padded. The longest grows early in training."""
     train = config.train
     shortest = train.min_length or 1
-    at_first = max(shortest, train.length // 5)
+    at_first = min(train.length, max(shortest, train.start_length or train.length // 5))
     grown = min(1, (step + 1) / max(1, train.growth_share * train.steps))
-    longest = round(at_first + grown * (train.length - at_first))
-    draw = Stream("length", config.seed, step).uniform(1)[0, 0] ** (1 / train.length_skew)
+    longest = round(at_first + grown ** (train.growth_power or 1) * (train.length - at_first))
+    owner = "shared" if train.shared_lengths else config.seed
+    draw = Stream("length", owner, step).uniform(1)[0, 0] ** (1 / train.length_skew)
     return min(longest, shortest + int(draw * (longest - shortest + 1)))
 
 
@@ -82,7 +67,9 @@ def _batch(
     first: int,
     training: bool,
 ) -> Batch:
-    tokens, targets = generate(task, length, Stream(*stream, count=count, first=first))
+    curriculum_for = config.train.length if training and config.train.curriculum else None
+    random = Stream(*stream, count=count, first=first)
+    tokens, targets = generate(task, length, random, curriculum_for)
     first_scored = int((targets != UNSCORED).any(axis=0).argmax())
     options, positions = config.encoding.options, None
     if options.randomized or (options.random_offset and training):

@@ -1,25 +1,44 @@
-"""What a run will cost, to within a small factor."""
+"""What a run will cost in time and memory, to within a small factor."""
 
 from collections.abc import Iterable
 
 from posx.config.requests import ScoreRequest
 from posx.config.resolved import Config
+from posx.encodings.base import Encoding
+from posx.training.scoring import rounds
 
+PROCESS_BYTES = 400_000_000  # Python and torch, before any model
 _OPERATIONS_PER_SECOND = 3e10  # on one CPU core
 # Tokens in a step times width squared. Below this for each thread, more threads gain little.
 _WORK_PER_THREAD = 2**23
+_FLOAT = 4
 
 
 def forward_operations(config: Config, examples: float, length: int) -> float:
-    model = config.model
-    per_token = model.width * ((4 + 2 * model.ff_ratio) * model.width + length)
-    return 2 * examples * length * model.layers * per_token
+    model, vocab = config.model, config.build_task().vocab_size
+    layer = (4 + 2 * model.ff_ratio) * model.width + length
+    return 2 * examples * length * model.width * (model.layers * layer + vocab)
 
 
-def core_seconds(config: Config, requests: Iterable[ScoreRequest]) -> float:
-    train = config.train
-    training = 3 * train.steps * forward_operations(config, train.batch_size, train.length)
-    scoring = sum(forward_operations(config, r.examples, r.length) for r in requests)
+def step_operations(config: Config) -> float:
+    """Forward, backward and the optimiser."""
+    model, train = config.model, config.train
+    # Three rounds of three products, for each of a layer's six matrices.
+    muon = 6 * (16 + 4 * model.ff_ratio) * model.width**3 if train.optimizer == "muon" else 0
+    return 3 * forward_operations(config, train.batch_size, train.length) + model.layers * muon
+
+
+def scoring_operations(config: Config, request: ScoreRequest) -> float:
+    """At most, since a test may end early."""
+    return forward_operations(config, rounds(config, request)[-1].stop, request.length)
+
+
+def core_seconds(
+    config: Config, requests: Iterable[ScoreRequest], steps: int | None = None
+) -> float:
+    """For these scores and steps, by default all of the config's."""
+    training = (config.train.steps if steps is None else steps) * step_operations(config)
+    scoring = sum(scoring_operations(config, request) for request in requests)
     return 1 + (training + scoring) / _OPERATIONS_PER_SECOND
 
 
@@ -27,3 +46,40 @@ def default_threads(config: Config, cores: int) -> int:
     """One for a tiny model on any machine, so that train, sweep and Slurm give the same weights."""
     work = config.train.batch_size * config.train.length * config.model.width**2
     return max(1, min(cores, work // _WORK_PER_THREAD))
+
+
+def peak_bytes(config: Config, requests: Iterable[ScoreRequest]) -> int:
+    """Beyond PROCESS_BYTES."""
+    return max(
+        sum(needs.values()) for needs in (training_bytes(config), scoring_bytes(config, requests))
+    )
+
+
+def training_bytes(config: Config) -> dict[str, int]:
+    """By the keys that would lower each part."""
+    model, train, encoding = config.model, config.train, config.encoding
+    tokens, vocab = train.batch_size * train.length, config.build_task().vocab_size
+    # Weights, gradients, the optimiser's state and work, any average, and a checkpoint's copies.
+    copies = 8 + 3 * bool(train.average)
+    embeddings = 2 * vocab * model.width
+    steps = _FLOAT * tokens * model.layers * model.width * (12 + 2 * model.ff_ratio)
+    if encoding.cls.score is not Encoding.score or encoding.cls.value is not Encoding.value:
+        # The backward pass keeps every block's bias, and for a trained bias its weights too.
+        per_pair = model.heads * (2 * train.batch_size if encoding.cls.learned else 1) + 2
+        steps += _FLOAT * model.layers * train.length**2 // 2 * per_pair
+    return {
+        "model.width or model.layers": _FLOAT * copies * (config.parameter_count - embeddings),
+        "the task's vocabulary": _FLOAT * (copies * embeddings + 2 * tokens * vocab),
+        "train.length or train.batch_size": steps,
+    }
+
+
+def scoring_bytes(config: Config, requests: Iterable[ScoreRequest]) -> dict[str, int]:
+    """For one example of the longest test, by the keys that would lower each part."""
+    model, vocab = config.model, config.build_task().vocab_size
+    length = max((request.length for request in requests), default=config.train.length)
+    per_token = model.width * (10 + model.ff_ratio) + vocab
+    return {
+        "model.width or model.layers": _FLOAT * 3 * config.parameter_count,
+        "eval.lengths": _FLOAT * length * per_token,
+    }

@@ -1,10 +1,9 @@
 """Teacher-forced scores on held-out examples, in float32."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import astuple, dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +12,11 @@ from torch import Tensor
 from posx.config.requests import ScoreRequest
 from posx.config.resolved import Config
 from posx.config.revisions import score_revision
+from posx.model import fast_paths
+from posx.model.building import seeded
 from posx.model.transformer import Transformer
 from posx.store.records import Score
+from posx.tasks import checked
 from posx.tasks.base import UNSCORED, Task
 from posx.training.batches import Batch, Split, held_out_batch, testing
 
@@ -25,7 +27,12 @@ Progress = Callable[[float], None]  # gets the number of examples done so far
 # Tokens in one forward pass, times the model's width: on a CPU, about what stays in the cache.
 _CPU_ACTIVATIONS = 2**19
 _GPU_ACTIVATIONS = 2**25
-_FIRST_RETRY_BLOCK = 256
+_SMALLEST_SHARE = 2**-12  # of attention's usual block, below which nothing more is freed
+
+# For `eval.examples: auto`: the tokens in a first round and in the whole test, and their floors.
+_FIRST_TOKENS, _FIRST_AT_LEAST = 2**15, 16
+_TEST_TOKENS, _TEST_AT_LEAST = 2**18, 32
+_HOPELESS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,12 @@ class Tally:
     @property
     def loss(self) -> float:
         return self.total_loss / self.tokens
+
+    @property
+    def collapsed(self) -> bool:
+        """No example was right, and at this token accuracy hardly any would be."""
+        hopeful_accuracy = (self.right + 1) / (self.tokens + 2)
+        return not self.exact and hopeful_accuracy ** (self.tokens / self.examples) < _HOPELESS
 
     @property
     def scores(self) -> dict[str, float]:
@@ -92,32 +105,45 @@ class HeldOut:
     length: int
 
     def measure(self, model: Transformer, examples: range, progress: Progress) -> Tally:
-        """If a GPU runs out of memory, this goes on with smaller batches and blocks."""
-        device = model.head.weight.device
+        """If a GPU runs out of memory, this goes on with half of the examples and of the pairs."""
+        device, chance = model.head.weight.device, checked.chance(self.task, self.length)
         activations = _CPU_ACTIVATIONS if device.type == "cpu" else _GPU_ACTIVATIONS
         width = max(self.config.model.width, self.task.vocab_size // 4)
-        batch_size = max(1, activations // (self.length * width))
-        block_size: int | None = None
-        total = Tally()
+        batch_size, share = max(1, activations // (self.length * width)), 1.0
+        all_pairs = self.config.model.layers * self.length**2 / 2
+        total, pairs_done = Tally(), 0
+
+        def on_block(pairs: int) -> None:
+            nonlocal pairs_done
+            pairs_done += pairs
+            progress(examples.start + total.examples + count * min(0.99, pairs_done / all_pairs))
+
         while left := examples[total.examples :]:
-            count = min(batch_size, len(left))
-            forward = partial(model, block_size=block_size)
+            count, pairs_done = min(batch_size, len(left)), 0
+            batch = held_out_batch(self.config, self.task, self.length, self.split, count, left[0])
             try:
-                batches = self.batches(left[:count], count, device)
-                total += tally(forward, batches, self.task.chance(self.length))
+                # Seeded in case a plug-in draws random numbers even now.
+                with (
+                    seeded("score", *self.split, self.length, left[0], device=device),
+                    fast_paths.pacing(share, on_block),
+                ):
+                    total += tally(model, [batch.to(device)], chance)
             except torch.OutOfMemoryError:
-                if count == 1 and block_size == 1:
+                if count == 1 and share < _SMALLEST_SHARE:
                     raise
-                batch_size = max(1, count // 2)
-                block_size = max(1, block_size // 2) if block_size else _FIRST_RETRY_BLOCK
+                batch_size, share = max(1, count // 2), share / 2
             progress(examples.start + total.examples)
         return total
 
-    def batches(self, examples: range, size: int, device: torch.device) -> Iterator[Batch]:
-        for first in examples[::size]:
-            count = min(size, examples.stop - first)
-            batch = held_out_batch(self.config, self.task, self.length, self.split, count, first)
-            yield batch.to(device)
+
+def rounds(config: Config, request: ScoreRequest) -> list[range]:
+    """The examples of a test. It ends after any round in which the run has collapsed."""
+    most = request.most_examples
+    if request.examples != "auto" or request.length <= config.train.length:
+        return [range(most)]
+    most = min(most, max(_TEST_AT_LEAST, _TEST_TOKENS // request.length))
+    first = min(most, max(_FIRST_AT_LEAST, _FIRST_TOKENS // request.length))
+    return [range(first), range(first, most)]
 
 
 def score(model: Transformer, config: Config, request: ScoreRequest, progress: Progress) -> Score:
@@ -126,16 +152,22 @@ def score(model: Transformer, config: Config, request: ScoreRequest, progress: P
         model = deepcopy(model)
         model.encoding = model.encoding.extended(request.extend, request.length)
     test = HeldOut(config, task, testing(request.seed), request.length)
-    found = test.measure(model, range(request.examples), progress)
+    found = Tally()
+    for examples in rounds(config, request):
+        found += test.measure(model, examples, progress)
+        if found.collapsed:
+            break
+    exact_chance = checked.exact_chance(task, request.length)
     broken = f"some logits are NaN or infinite at length {request.length}"
     return Score(
         run=config.name,
         request=request,
+        examples=found.examples,
         status="ok" if found.finite else "nonfinite",
         reason=None if found.finite else broken,
         **(found.scores if found.finite else {}),
-        chance=task.chance(request.length),
-        exact_chance=found.exact_guesses / found.examples,
+        chance=checked.chance(task, request.length),
+        exact_chance=found.exact_guesses / found.examples if exact_chance is None else exact_chance,
         device=model.head.weight.device.type,
         revision=score_revision(),
     )

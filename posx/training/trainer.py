@@ -1,6 +1,7 @@
 """A model part way through training, which can stop after any step and resume to the bit."""
 
 import math
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -12,13 +13,17 @@ from posx.config.resolved import Config
 from posx.config.schema import TrainSettings
 from posx.errors import Diverged
 from posx.model.building import new_model, seeded
-from posx.store.records import CurvePoint
+from posx.store.records import CurvePoint, ValidationPoint
 from posx.tasks.base import UNSCORED
 from posx.training.batches import VALIDATION, Batch, training_batch
 from posx.training.optimizer import Optimizer
 from posx.training.scoring import HeldOut, Progress, Tally
 
 VALIDATION_EXAMPLES = 512
+STOP_CHECK_EVERY = 25  # steps; not a setting, since it decides the weights
+_STOP_CHECK_ROUND = 32
+_CURVE_EXAMPLES = 128
+_CURVE_TOKENS = 2**14
 
 
 def learning_rate(settings: TrainSettings, step: int) -> float:
@@ -28,28 +33,40 @@ def learning_rate(settings: TrainSettings, step: int) -> float:
     return settings.lr * min(1, rising, falling)
 
 
+def averaging_rate(settings: TrainSettings, step: int) -> float:
+    """The newest weights' share of the average. It starts high, to forget the initial ones."""
+    return max(1 - (settings.average or 0), 4 / (step + 4))
+
+
 class Trainer:
+    """`model` is what the optimiser moves, and `result` is what gets validated and stored."""
+
     def __init__(self, config: Config, device: torch.device, precision: devices.Precision) -> None:
         self.config, self.device, self.precision = config, device, precision
         self.task = config.build_task()
         self.model = new_model(config).to(device)
+        self.result = deepcopy(self.model) if config.train.average else self.model
         self.optimizer = Optimizer(self.model, config.train)
         self.step = 0
         self.seconds = 0.0
         self.curve: list[CurvePoint] = []
+        self.validation: list[ValidationPoint] = []
+        self.stopped_early = False
         self.loss_sum = torch.zeros((), device=device)  # since the curve's last point
 
     @property
     def finished(self) -> bool:
-        return self.step >= self.config.train.steps
+        return self.stopped_early or self.step >= self.config.train.steps
 
     def advance(self) -> None:
         """The next step, on its own batch and at its own rate."""
         batch = training_batch(self.config, self.task, self.step).to(self.device)
         rate = torch.tensor(learning_rate(self.config.train, self.step), dtype=torch.float64)
         # Seeded in case a plug-in draws random numbers, as dropout does.
-        with seeded("step", self.config.seed, self.step):
+        with seeded("step", self.config.seed, self.step, device=self.device):
             self.loss_sum += self.learn(batch, rate)
+        if self.result is not self.model:
+            self._update_average()
         self.step += 1
 
     def learn(self, batch: Batch, rate: Tensor) -> Tensor:
@@ -63,31 +80,81 @@ class Trainer:
         self.optimizer.step(rate)
         return loss.detach()
 
-    def log(self) -> CurvePoint:
+    @torch.no_grad()
+    def _update_average(self) -> None:
+        means, weights = list(self.result.parameters()), list(self.model.parameters())
+        torch._foreach_lerp_(means, weights, averaging_rate(self.config.train, self.step))  # type: ignore[arg-type]
+        for kept, current in zip(self.result.buffers(), self.model.buffers(), strict=True):
+            kept.copy_(current)
+
+    def review(self, progress: Progress) -> None:
+        """Whatever is due after this step. If it is interrupted, calling it again is safe."""
+        train, every = self.config.train, self.config.eval.every
+        if train.stop_at and self.step % STOP_CHECK_EVERY == 0 and not self.finished:
+            self.stopped_early = self._reaches(train.stop_at, progress)
+        logged = self.curve[-1].step if self.curve else 0
+        if (self.step % train.log_every == 0 or self.finished) and logged < self.step:
+            self.log()
+        watched = self.validation[-1].step if self.validation else 0
+        if every and (self.step % every == 0 or self.finished) and watched < self.step:
+            self.validation += self._validation_points(progress)
+
+    def _reaches(self, exact_match: float, progress: Progress) -> bool:
+        """In rounds, since most checks can fail after the first."""
+        found = Tally()
+        for first in range(0, VALIDATION_EXAMPLES, _STOP_CHECK_ROUND):
+            examples = range(first, first + _STOP_CHECK_ROUND)
+            found += self.validate(self.config.train.length, examples, progress)
+            at_best = VALIDATION_EXAMPLES - found.examples + found.exact
+            if at_best / VALIDATION_EXAMPLES < exact_match:
+                return False
+        return True
+
+    def _validation_points(self, progress: Progress) -> list[ValidationPoint]:
+        """At the training length, and at the first two test lengths past it."""
+        longer = [n for n in self.config.eval.lengths if n > self.config.train.length]
+        points = []
+        for length in [self.config.train.length, *longer[:2]]:
+            count = min(_CURVE_EXAMPLES, max(8, _CURVE_TOKENS // length))
+            if (found := self.validate(length, range(count), progress)).finite:
+                point = {"step": self.step, "length": length, "examples": count, **found.scores}
+                points.append(ValidationPoint.model_validate(point))
+        return points
+
+    def log(self) -> None:
         loss = self.loss_sum.item() / (self.step - (self.curve[-1].step if self.curve else 0))
         if not math.isfinite(loss):
             raise Diverged(f"the loss was {loss} by step {self.step}; try a lower train.lr")
         self.loss_sum.zero_()
         lr = learning_rate(self.config.train, self.step - 1)
         self.curve.append(CurvePoint(step=self.step, loss=loss, lr=lr))
-        return self.curve[-1]
 
     def validate(
-        self, length: int, examples: int = VALIDATION_EXAMPLES, progress: Progress = lambda _: None
+        self,
+        length: int,
+        examples: range = range(VALIDATION_EXAMPLES),
+        progress: Progress = lambda _: None,
     ) -> Tally:
         """Scores on examples that no test uses. It changes nothing that training reads."""
         held_out = HeldOut(self.config, self.task, VALIDATION, length)
         try:
-            return held_out.measure(self.model.eval(), range(examples), progress)
+            return held_out.measure(self.result.eval(), examples, progress)
         finally:
-            self.model.train()
+            self.result.train()
 
     def state_dict(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """All that resuming needs: the live tensors, and plain values that JSON can hold."""
         tensors = {f"model.{key}": value for key, value in self.model.state_dict().items()}
         tensors |= {f"optimizer.{key}": value for key, value in self.optimizer.state.items()}
-        curve = [point.model_dump() for point in self.curve]
-        notes = {"step": self.step, "seconds": self.seconds, "curve": curve}
+        if self.result is not self.model:
+            tensors |= {f"average.{key}": value for key, value in self.result.state_dict().items()}
+        notes = {
+            "step": self.step,
+            "seconds": self.seconds,
+            "curve": [point.model_dump() for point in self.curve],
+            "validation": [point.model_dump() for point in self.validation],
+            "stopped_early": self.stopped_early,
+        }
         return {**tensors, "loss_sum": self.loss_sum}, notes
 
     def load_state_dict(self, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
@@ -99,3 +166,5 @@ class Trainer:
             tensor.copy_(tensors[key])
         self.step, self.seconds = notes["step"], notes["seconds"]
         self.curve = [CurvePoint(**point) for point in notes["curve"]]
+        self.validation = [ValidationPoint(**point) for point in notes.get("validation", [])]
+        self.stopped_early = notes.get("stopped_early", False)

@@ -6,8 +6,8 @@ from scipy.stats import chisquare
 
 from posx.tasks import TASKS
 from posx.tasks.base import UNSCORED
+from posx.tasks.checked import generate
 from posx.tasks.streams import Stream, derive_seed
-from posx.training.batches import generate
 
 
 def task_of(name, **options):

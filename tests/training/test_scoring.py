@@ -5,7 +5,7 @@ import torch
 
 import posx
 from posx.config.requests import ScoreRequest
-from posx.model.transformer import Transformer
+from posx.encodings.fire import FIRE
 from posx.training import scoring
 from tests.helpers import tiny, weights, write_config
 
@@ -46,19 +46,22 @@ def test_scores_match_a_plain_loop_and_greedy_decoding(cli):
     assert row.exact_chance == pytest.approx(0.25**4)
 
 
-def test_running_out_of_memory_retries_with_smaller_blocks(monkeypatch):
-    run = posx.load_run(posx.train(tiny(encoding="t5")).path[0])
-    expected, forward = score(run), Transformer.forward
+def test_running_out_of_memory_retries_with_fewer_pairs_each_time(monkeypatch):
+    run = posx.load_run(posx.train(tiny(encoding="fire")).path[0])
+    expected, bias, asked = score(run, 600), FIRE.score, []
 
-    def cramped(self, tokens, block_size=None, **options):
-        if len(tokens) > 2 or block_size is None or block_size > room:
+    def cramped(self, block):
+        if (pairs := block.q[:, :, :, 0].numel() * block.k.shape[2]) > room:
+            asked.append(pairs)
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return forward(self, tokens, block_size=block_size, **options)
+        return bias(self, block)
 
-    monkeypatch.setattr(Transformer, "forward", cramped)
-    room = 16
-    assert score(run).token_accuracy == expected.token_accuracy
-    assert score(run).loss == pytest.approx(expected.loss)
+    monkeypatch.setattr(FIRE, "score", cramped)
+    room = 100_000
+    found = score(run, 600)
+    assert found.token_accuracy == expected.token_accuracy
+    assert found.loss == pytest.approx(expected.loss)
+    assert len(asked) > 2 and asked == sorted(asked, reverse=True)
     room = 0
     with pytest.raises(torch.OutOfMemoryError):
         score(run)

@@ -1,0 +1,107 @@
+"""One run while it trains: starting or resuming, reporting progress, saving and finishing."""
+
+import math
+import platform
+import time
+from datetime import datetime, timezone
+
+import torch
+
+from posx import __version__, devices
+from posx.errors import Diverged, FileError, warn
+from posx.jobs.events import Event, Listener
+from posx.jobs.signals import StopFlag
+from posx.jobs.state import Claim
+from posx.store import files, tensors
+from posx.store.records import Provenance
+from posx.training.cost import step_operations
+from posx.training.trainer import VALIDATION_EXAMPLES, Trainer
+
+_REPORT_SECONDS = 2
+_GLANCE_EXAMPLES = 32
+_GLANCE_SHARE = 0.02  # of the time, at most, goes to the accuracy in the progress bar
+
+
+class TrainingRun:
+    def __init__(
+        self, claim: Claim, device: torch.device, threads: int, listener: Listener, stop: StopFlag
+    ) -> None:
+        self.claim, self.listener, self.stop = claim, listener, stop
+        self.name, self.settings = claim.job.name, claim.job.config.train
+        self.trainer, self.provenance = self._resume(device) or self._begin(device, threads)
+        self._saved_step = self.trainer.step
+        self._next_report = self._next_glance = time.monotonic() + _REPORT_SECONDS
+        self._accuracy = ""
+        listener(Event("training", self.name, "", self.trainer.step, self.settings.steps))
+
+    def after_step(self) -> None:
+        trainer = self.trainer
+        trainer.review(lambda _: self.stop.check())
+        if trainer.step % self.settings.checkpoint_every == 0 and trainer.step > self._saved_step:
+            self.save()
+        logged = bool(trainer.curve) and trainer.curve[-1].step == trainer.step
+        if logged or time.monotonic() >= self._next_report:
+            self._report()
+
+    def save(self) -> None:
+        self.claim.save(self.trainer)
+        self._saved_step = self.trainer.step
+
+    def finish(self) -> None:
+        def report(examples: float) -> None:
+            self.stop.check()
+            self.listener(Event("scoring", self.name, "validation", examples, VALIDATION_EXAMPLES))
+
+        if self.trainer.stopped_early:
+            text = f"reached train.stop_at, and stopped at step {self.trainer.step}"
+            self.listener(Event("note", self.name, text))
+        loss = self.trainer.validate(self.settings.length, progress=report).loss
+        if not math.isfinite(loss):
+            raise Diverged(f"the validation loss is {loss}; try a lower train.lr")
+        self.claim.finish(self.trainer, loss)
+
+    def _report(self) -> None:
+        trainer, started = self.trainer, time.monotonic()
+        if started >= self._next_glance or trainer.finished:
+            examples = range(min(_GLANCE_EXAMPLES, 2 * self.settings.batch_size))
+            found = trainer.validate(self.settings.length, examples, lambda _: self.stop.check())
+            self._accuracy = f"validation accuracy {found.token_accuracy:.3f}"
+            self._next_glance = started + (time.monotonic() - started) / _GLANCE_SHARE
+        loss = f"loss {trainer.curve[-1].loss:.4f}" if trainer.curve else ""
+        text = ", ".join(filter(None, [loss, self._accuracy]))
+        self.listener(Event("training", self.name, text, trainer.step, self.settings.steps))
+        self._next_report = time.monotonic() + _REPORT_SECONDS
+
+    def _resume(self, device: torch.device) -> tuple[Trainer, Provenance] | None:
+        """With the threads and precision that the run began with: both change the rounding."""
+        folder = self.claim.folder
+        began, path = folder.read_record().provenance, folder.checkpoint_path
+        if not began or not path.exists():
+            return None
+        trainer = Trainer(self.claim.job.config, device, began.precision)
+        try:
+            trainer.load_state_dict(*tensors.read(path, self.name))
+        except (FileError, ValueError) as error:
+            fault = error if isinstance(error, FileError) else files.damaged(path, str(error))
+            warn(f"{fault}; training from the start")
+            return None
+        self.listener(Event("note", self.name, f"resuming from step {trainer.step}"))
+        return trainer, began
+
+    def _begin(self, device: torch.device, threads: int) -> tuple[Trainer, Provenance]:
+        config = self.claim.job.config
+        provenance = Provenance(
+            posx=__version__,
+            torch=str(torch.__version__),
+            python=platform.python_version(),
+            device=device.type,
+            hardware=devices.hardware_name(device),
+            threads=threads,
+            precision=devices.choose_precision(
+                config.train.precision, device, step_operations(config)
+            ),
+            tf32=torch.get_float32_matmul_precision() != "highest",
+            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        )
+        self.claim.begin(provenance)
+        return Trainer(config, device, provenance.precision), provenance
