@@ -2,8 +2,10 @@
 # already active, and installs nothing.
 PYTHON ?= python3
 VENV ?= .venv
-# The tested version. On Linux, PyPI's build of it has CUDA.
+# The tested version, in a build that suits this machine's GPUs. To pick the build yourself, name
+# its index, such as https://download.pytorch.org/whl/cpu.
 TORCH ?= torch==2.13.0
+TORCH_INDEX ?=
 CONFIG ?= sweep.yaml
 PUBLISH ?= main second-recipe wider reproduction record
 
@@ -19,7 +21,7 @@ INSTALLED := $(VENV)/.installed
 INSTALLED_DEV := $(VENV)/.installed-dev
 endif
 
-.PHONY: install demo sweep report test test-slurm lint bench publish
+.PHONY: install demo sweep report test test-slurm test-gpu lint bench publish FORCE
 
 install: $(INSTALLED)
 
@@ -38,6 +40,9 @@ test: $(INSTALLED_DEV)
 test-slurm: $(INSTALLED_DEV)
 	$(PY) -m pytest -m slurm $(ARGS)
 
+test-gpu: $(INSTALLED)
+	$(PY) -m tests.gpu $(ARGS)
+
 lint: $(INSTALLED_DEV)
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
@@ -51,17 +56,22 @@ publish: $(addprefix publish-,$(PUBLISH))
 	$(PY) -m tests.published
 
 # The runs share one folder, so that a run which two tables show is trained once. A run that
-# diverges makes the sweep exit 1, and is published as such.
+# diverges makes the sweep exit 1, and is published as such. The tables are recipe 1's.
 publish-%: SWEEP = configs/$(subst main,sweep,$*).yaml
 publish-%: $(INSTALLED)
-	$(POSX) sweep --config $(SWEEP) --out results/publishing --tables-only || test $$? = 1
+	$(POSX) sweep --config $(SWEEP) --set recipe=1 --out results/publishing --tables-only \
+		|| test $$? = 1
 	rm -rf results/published/$*
-	$(POSX) report results/publishing --config $(SWEEP) --out results/published/$* \
+	$(POSX) report results/publishing --config $(SWEEP) --set recipe=1 --out results/published/$* \
 		$(if $(filter main,$*),--baseline rope) >/dev/null
 	cd results/published/$* && rm report.html results.json summary.json figures/index.txt
 
-$(VENV)/.installed: pyproject.toml
-	test -x $(PY) || $(PYTHON) -m venv $(VENV)
+# Checked every time, and touched only when TORCH or the build that suits the machine has changed.
+$(VENV)/.torch: FORCE
+	@test -x $(PY) || $(PYTHON) -m venv $(VENV)
+	@$(PY) .ci/install_torch.py $(PY) $@ "$(TORCH)" "$(TORCH_INDEX)"
+
+$(VENV)/.installed: pyproject.toml $(VENV)/.torch
 	$(PY) -m pip install --quiet "$(TORCH)" --editable .
 	touch $@
 
