@@ -14,13 +14,16 @@ import psutil
 import torch
 from torch import Tensor
 
-from posx.errors import InputError, warn
+from posx.errors import InputError, PosxError, warn
 
 Precision = Literal["float32", "bf16"]
 
 # A step takes about 4 ms to launch, in which a GPU does about this much in float32. A smaller step
 # gains nothing from faster arithmetic, and bf16's casts add a quarter more launches.
 BF16_STEP_OPERATIONS = 1e11
+_LEAST_GPU_BYTES = 2**28  # a GPU with less than this to spare counts as full
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def choose_device(name: str) -> torch.device:
@@ -89,36 +92,62 @@ def _cpu_field(pattern: str) -> str:
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, which on a shared node are not all of them."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    allotted = os.environ.get("SLURM_CPUS_PER_TASK", "")
-    return min(cores, int(allotted)) if allotted.isdigit() else cores
+    """The cores that this process may use, given its affinity and any container's CPU quota."""
+    import joblib  # here, so that each worker does not pay for the import
+
+    cores: int = joblib.cpu_count()
+    return min(cores, _slurm_count("CPUS_PER_TASK") or cores)
 
 
 def usable_memory(device: torch.device) -> int:
     """The bytes that this process could have if nothing else ran, under any container's limit."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    process, limits = psutil.Process(), [psutil.virtual_memory().total]
+    process = psutil.Process()
     if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         held = process.memory_info()
-        limits.append(cap - held.vms + held.rss)  # `ulimit -v` counts mapped libraries too
-    return min([*limits, *_cgroup_memory_limits()])
+        return min(host_memory(), cap - held.vms + held.rss)  # `ulimit -v` counts libraries too
+    return host_memory()
 
 
-def _cgroup_memory_limits(root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+def host_memory() -> int:
+    """The bytes that this process and its workers share: the machine's, container's or job's."""
+    per_cpu = _slurm_count("MEM_PER_CPU") * _slurm_count("CPUS_ON_NODE")
+    allotted = (_slurm_count("MEM_PER_NODE") or per_cpu) * 2**20
+    total = psutil.virtual_memory().total
+    return min(total, allotted or total, *_cgroup_memory_limits())
+
+
+def _slurm_count(name: str) -> int:
+    text = os.environ.get(f"SLURM_{name}", "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _cgroup_memory_limits() -> Iterator[int]:
     """Those of this process's group and of its ancestors, in either version of cgroups."""
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            group = Path(line.split(":", 2)[2].lstrip("/"))
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            group = Path(path.lstrip("/"))
             for folder in (group, *group.parents):
-                for path in (
-                    root / folder / "memory.max",
-                    root / "memory" / folder / "memory.limit_in_bytes",
-                ):
-                    with suppress(OSError, ValueError):  # absent, or `max`
-                        yield int(path.read_text())
+                with suppress(OSError, ValueError):  # absent, or `max`
+                    yield int((_CGROUP_ROOT / controllers / folder / name).read_text())
+
+
+def prove(device: torch.device) -> int:
+    """Allocate and compute on the device, or raise. Returns the bytes that are free on it."""
+    if device.type == "cuda":
+        torch.empty(_LEAST_GPU_BYTES, dtype=torch.uint8, device=device)
+    ones = torch.ones(32, 32, device=device)
+    if (total := (ones @ ones).sum().item()) != 32**3:
+        raise PosxError(f"a test product came to {total}, not {32**3}")
+    if device.type != "cuda":
+        return host_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
 
 
 @contextmanager
