@@ -6,9 +6,11 @@ works without torch.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from operator import index
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from posx.errors import warn
 from posx.jobs.events import ignore
@@ -26,7 +28,24 @@ if TYPE_CHECKING:
 Lengths = int | str | Sequence[int | str] | None
 Spec = str | Path | Mapping[str, Any]  # an encoding or a task, as a config names it
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
+
+def _uses_torch(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """The result is the same whatever the caller has set in torch, which is left as it was."""
+
+    @wraps(function)
+    def pinned(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        from posx import torch_state
+
+        with torch_state.pinned():
+            return function(*arguments, **keywords)
+
+    return pinned
+
+
+@_uses_torch
 def train(
     config: ConfigSource,
     overrides: OverrideSource = None,
@@ -48,6 +67,7 @@ def train(
     return to_frame([row]).assign(path=str(folder.path))
 
 
+@_uses_torch
 def evaluate(
     runs: str | Path | Sequence[str | Path] = (),
     lengths: Lengths = None,
@@ -67,6 +87,7 @@ def evaluate(
     return _rows_of(commands.evaluate(folders, changes, device, trust_code, ignore))
 
 
+@_uses_torch
 def sweep(
     config: ConfigSource = "sweep.yaml",
     overrides: OverrideSource = None,
@@ -78,6 +99,7 @@ def sweep(
     workers: int | None = None,
     runs_per_gpu: int | None = None,
     threads: int | None = None,
+    stack: int | None = None,
     dry_run: bool = False,
     force: bool = False,
     figures: bool = False,
@@ -96,13 +118,16 @@ def sweep(
     from posx.jobs.slots import Resources
 
     study = load_study(config, _with_scoring(overrides, lengths, extend), trust_code)
-    results, resources = Results(Path(out)), Resources(device, workers, runs_per_gpu, threads)
+    results, resources = (
+        Results(Path(out)),
+        Resources(device, workers, runs_per_gpu, threads, stack),
+    )
     if not dry_run:
         how = {"force": force, "on_slurm": slurm, "wait": wait, "with_figures": figures}
         rows = _rows_of(commands.sweep(study, results, resources, ignore, **how))
         if wait:
             return rows
-    return pd.DataFrame(commands.sweep_state(study, results))
+    return pd.DataFrame(commands.sweep_state(study, results, force and dry_run))
 
 
 def report(
@@ -163,6 +188,7 @@ def sample(
     return samples.sample(task, length, count, seed, overrides).examples
 
 
+@_uses_torch
 def show(
     subject: str | Path,
     overrides: OverrideSource = None,
@@ -191,6 +217,7 @@ def show(
     )
 
 
+@_uses_torch
 def check(
     encodings: Spec | Sequence[Spec] = (), overrides: OverrideSource = None, *, device: str = "auto"
 ) -> DataFrame:
@@ -204,6 +231,7 @@ def check(
     return pd.DataFrame([vars(found) for config in configs for found in run_checks(config, chosen)])
 
 
+@_uses_torch
 def load_run(path: str | Path, *, device: str = "cpu", trust_code: bool = False) -> Run:
     """A trained run, with its `config`, `model`, `name` and `path`."""
     from posx.devices import choose_device
@@ -232,10 +260,10 @@ def build_encoding(
     plain = Node.of(spec, "build_encoding").plain()
     component, sizes = fit_encoding(
         read_component("encoding", plain, lambda _, name: Plugin.read(Path(name))),
-        width=width,
-        heads=heads,
-        layers=layers,
-        train_length=train_length,
+        width=index(width),
+        heads=index(heads),
+        layers=index(layers),
+        train_length=index(train_length),
         max_position=max_position,
     )
     return new_encoding(component, sizes, seed)

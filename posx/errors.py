@@ -3,7 +3,8 @@
 import difflib
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class PosxError(Exception):
@@ -41,6 +42,14 @@ class PosxWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, PosxWarning, stacklevel=2)
+
+
+@contextmanager
+def unwarned() -> Iterator[None]:
+    """For going over a config again, whose warnings were shown when it was first read."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PosxWarning)
+        yield
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

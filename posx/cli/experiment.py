@@ -52,10 +52,11 @@ def train(
     from posx.store.folders import Results
 
     study, resources = load_study(config, settings, trust_code), Resources(device, threads=threads)
-    with showing_progress() as listener:
+    with showing_progress(force) as listener:
         folder, row = commands.train(study, Results(out), resources, force, listener)
     if json:
-        steps = study.cells[0].train.steps
+        trained = folder.read_record().trained
+        steps = trained and trained.steps
         print_json({**vars(row), "run": str(folder.path), "name": row.run, "steps": steps})
         return
     print(
@@ -106,7 +107,13 @@ def sweep(
         int | None, Option(min=1, max=256, metavar="N", help="Default: up to 4.")
     ] = None,
     threads: flags.Threads = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="List each run's state, only.")] = False,
+    stack: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Runs to train as one model. Default: 1, more on a GPU."),
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only list each run's state, and estimate time and memory.")
+    ] = False,
     force: flags.Force = False,
     tables_only: flags.TablesOnly = False,
     slurm: Annotated[bool, Option("--slurm", help="Submit to Slurm as a job array.")] = False,
@@ -139,10 +146,10 @@ def sweep(
     changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend, **cluster})
     study, results = load_study(config, changes, trust_code), Results(out)
     if dry_run:
-        _print_states(commands.sweep_state(study, results), json)
+        _print_states(commands.sweep_state(study, results, force), json)
         return
-    resources = Resources(device, workers, runs_per_gpu, threads)
-    with showing_progress() as listener:
+    resources = Resources(device, workers, runs_per_gpu, threads, stack)
+    with showing_progress(force) as listener:
         outcome = commands.sweep(
             study,
             results,
@@ -155,7 +162,9 @@ def sweep(
         )
     if no_wait:
         _print_states(commands.sweep_state(study, results), json)
-        say("Add --dry-run to see the state later, and run `posx report` for the tables.")
+        say(
+            "Later, --dry-run shows the state of these runs, and `posx report` the tables."
+        )
         raise Exit(bool(outcome.failures))
     _finish(outcome, json)
 
@@ -177,7 +186,9 @@ def _overrides(settings: list[str] | None, by_key: dict[str, Any]) -> "Overrides
     return changes
 
 
-def _print_states(states: list[dict[str, str]], json: bool) -> None:
+def _print_states(states: list[dict[str, Any]], json: bool) -> None:
+    from posx.jobs.preflight import summary
+
     if json:
         print_json(states)
         return
@@ -185,6 +196,8 @@ def _print_states(states: list[dict[str, str]], json: bool) -> None:
         print(f"{state['state']:<10} {state['run']}  {state['detail']}".rstrip())
     counts = Counter(state["state"] for state in states)
     print(f"{len(states)} runs: {', '.join(f'{count} {name}' for name, count in counts.items())}")
+    if left := [state for state in states if state["core_seconds"]]:
+        print(summary(sum(s["core_seconds"] for s in left), max(s["bytes"] for s in left)))
 
 
 def _finish(outcome: "Outcome", json: bool) -> None:

@@ -10,12 +10,25 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemaining
 
 from posx.cli.output import say
 from posx.jobs.events import Event, Listener
+from posx.jobs.signals import Interrupted
 
 _LOG_SECONDS = 10
 
 
 @contextmanager
-def showing_progress() -> Iterator[Listener]:
+def showing_progress(forced: bool = False) -> Iterator[Listener]:
+    """`forced` says that the command has --force, which would discard what it has just saved."""
+    try:
+        with _display() as listener:
+            yield listener
+    except Interrupted:
+        again = "the same command without --force" if forced else "the same command"
+        say(f"Stopped. Progress is saved: run {again} to go on.")
+        raise
+
+
+@contextmanager
+def _display() -> Iterator[Listener]:
     if not sys.stderr.isatty():
         yield _Log().show
         return
@@ -43,8 +56,8 @@ class _Log:
             self.finished += 1
             count = f"[{self.finished}/{self.total}] " if self.total else ""
             if self.total or event.kind == "failed":
-                ending = "done" if event.kind == "done" else f"FAILED: {event.text}"
-                say(f"{count}{event.run}: {ending}")
+                ending = "done" if event.kind == "done" else "FAILED"
+                say(f"{count}{event.run}: {': '.join(filter(None, [ending, event.text]))}")
         else:
             self.advance(event)
 

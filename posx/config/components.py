@@ -22,6 +22,7 @@ PluginFinder = Callable[[str, str], Plugin]
 _BUILT_IN: dict[str, Mapping[str, type]] = {"encoding": ENCODINGS, "task": TASKS}
 _BASES = {"encoding": Encoding, "task": Task}
 _DEFAULTS = {"encoding": "rope", "task": "copy"}
+_OTHER_NAMES = {"rotary": "rope", "ape": "learned", "absolute": "learned", "relative": "shaw"}
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,10 @@ def _built_in_name(kind: str, name: Any) -> str:
         raise OptionError(kind, f"this has no value; {suggest('', _BUILT_IN[kind])}")
     if isinstance(name, list):
         raise OptionError(kind, f"give one {kind}; to run several, list them under `grid:`")
-    hint = suggest({"rotary": "rope"}.get(word, word), _BUILT_IN[kind])
+    hint = suggest(_OTHER_NAMES.get(word, word), _BUILT_IN[kind])
+    for owner, cls in ENCODINGS.items() if kind == "encoding" else ():
+        if word in cls.extensions:
+            hint = f"it extends a trained {owner} run, so write `eval: {{extend: {word}}}`"
     raise OptionError(kind, f"unknown {kind} '{name}'; {hint}")
 
 

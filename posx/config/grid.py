@@ -67,12 +67,18 @@ def _overridden(
     axes: dict[str, list[Node]], overrides: Overrides
 ) -> tuple[dict[str, list[Node]], Overrides]:
     """An override replaces the axis of its key, and under `grid.` it adds one."""
-    axes, fixed = dict(axes), []
+    axes = dict(axes)
+    fixed: Overrides = []
     for key, node in overrides:
         axis = key.removeprefix("grid.")
-        # A section's override also beats any axis inside that section.
-        for inner in node.value if isinstance(node.value, dict) else ():
-            axes.pop(f"{axis}.{inner}", None)
+        # It beats any axis or earlier override of the keys that it names, or of keys under them.
+        inner = [f"{axis}.{name}" for name in node.value] if isinstance(node.value, dict) else []
+        for name in inner:
+            axes.pop(name, None)
+        beaten = tuple(f"{name}." for name in inner)
+        fixed = [(k, value) for k, value in fixed if not f"{k}.".startswith(beaten)]
+        if key != axis:
+            fixed = [(k, value) for k, value in fixed if k != axis]
         if key != axis or (axis in axes and axis not in _LIST_KEYS):
             axes[axis] = _values(axis, node)
         else:

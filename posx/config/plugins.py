@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 import types
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -66,10 +67,12 @@ class Plugin:
             self._marker.parent.mkdir(parents=True, exist_ok=True)
             self._marker.touch()
         except OSError as error:
-            warn(f"can't write {self._marker} ({error.strerror}); eval will need --trust-code")
+            warn(f"can't note that you trust {self.path} ({error}); eval will need --trust-code")
 
     def require_trust(self, trust_code: bool) -> None:
-        if not trust_code and not self._marker.exists():
+        with suppress(OSError):
+            trust_code = trust_code or self._marker.exists()
+        if not trust_code:
             raise InputError(
                 f"{self.path} is stored code that you have not run before; "
                 "read it, then pass --trust-code"
@@ -77,7 +80,10 @@ class Plugin:
 
     @property
     def _marker(self) -> Path:
-        state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+        try:
+            state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+        except RuntimeError:
+            raise OSError("there is no home folder; set HOME or XDG_STATE_HOME") from None
         return Path(state) / "posx" / "trusted" / self.sha256
 
 

@@ -1,5 +1,6 @@
 """Where configs are found."""
 
+import os.path
 from pathlib import Path
 
 from posx.errors import InputError, suggest
@@ -14,9 +15,14 @@ def preset_files() -> list[Path]:
     return sorted(PRESETS.glob("*.yaml"))
 
 
+def expanded(name: str | Path) -> Path:
+    """With `~` as the home folder. Unlike `Path.expanduser`, it does not fail if there is none."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def find_config(name: str | Path) -> Path:
     """That path, else the one in ./configs, else the preset."""
-    given = Path(name).expanduser()
+    given = expanded(name)
     for folder in (Path(), Path("configs"), PRESETS):
         for suffix in _SUFFIXES:
             path = folder / f"{given}{suffix}"

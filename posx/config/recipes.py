@@ -35,8 +35,9 @@ _SECOND: Recipe = {
     "model": _FIRST["model"],
     "train": {
         **_FIRST["train"],
-        "steps": 1300,
-        "decay_share": 0,
+        "steps": 1200,
+        "decay_share": 0.25,
+        "length_skew": 8,
         "growth_share": 0.3,
         "start_length": 8,
         "growth_power": 2,

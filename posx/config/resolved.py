@@ -1,7 +1,6 @@
 """One run's config, with every default filled in and every value checked."""
 
 import re
-import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,7 +17,7 @@ from posx.config.schema import EvalSettings, ModelSettings, TopLevel, TrainSetti
 from posx.config.validation import under, validate
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Sizes
-from posx.errors import OptionError, PosxWarning, printable, suggest
+from posx.errors import OptionError, printable, suggest, unwarned
 from posx.tasks import TASKS
 from posx.tasks.base import Task
 
@@ -174,8 +173,7 @@ def resolve(data: dict[str, Any], find_plugin: PluginFinder) -> Config:
 
 def restore(settings: dict[str, Any], plugins: dict[str, Plugin]) -> Config:
     """The inverse of `Config.to_dict`."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PosxWarning)  # shown when the config was first read
+    with unwarned():
         return resolve(settings, lambda kind, _: plugins[kind])
 
 

@@ -1,7 +1,7 @@
 """From a file or a mapping, with overrides, to validated configs."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,14 +9,15 @@ from typing import Any
 
 from posx.config.grid import Overrides, expand
 from posx.config.lengths import parse_length
+from posx.config.notes import note_if_no_recipe, warn_of_unused
 from posx.config.plugins import Plugin, describe_error, lies_in_a_run, plugin_line
-from posx.config.presets import find_config
+from posx.config.presets import expanded, find_config
 from posx.config.reader import read_file, read_override
 from posx.config.resolved import Config, resolve
 from posx.config.slurm import SlurmSettings
 from posx.config.tree import Node
 from posx.config.validation import located_in, validate
-from posx.errors import InputError
+from posx.errors import InputError, unwarned
 
 ConfigSource = str | Path | Mapping[str, Any]
 # `key=value` as on the command line, or values by dotted key.
@@ -29,12 +30,27 @@ log = logging.getLogger("posx")
 class Study:
     cells: list[Config]
     slurm: SlurmSettings
+    tree: Node
+    overrides: Overrides
+    resolve_cell: Callable[[Node], Config]
+
+    def under_earlier_recipes(self) -> Iterator[tuple[int, list[Config]]]:
+        """Each earlier recipe that the config is valid under, newest first, with its cells."""
+        for number in reversed(range(1, min(cell.recipe for cell in self.cells))):
+            cells = expand(self.tree, [*self.overrides, ("recipe", Node(number, "recipe"))])
+            try:
+                with unwarned():
+                    configs = [self.resolve_cell(cell) for cell in cells]
+            except InputError:
+                continue
+            yield number, configs
 
 
 def read_overrides(overrides: OverrideSource) -> Overrides:
     if isinstance(overrides, Mapping):
         return [(key, Node.of(value, "overrides")) for key, value in overrides.items()]
-    return [read_override(item) if isinstance(item, str) else item for item in overrides or ()]
+    items = [overrides] if isinstance(overrides, str) else () if overrides is None else overrides
+    return [read_override(item) if isinstance(item, str) else item for item in items]
 
 
 def load_study(
@@ -61,20 +77,24 @@ def load_study(
     def resolve_cell(cell: Node) -> Config:
         def find_plugin(kind: str, name: str) -> Plugin:
             folder = cell.nearest([kind, "name"]).folder
-            return read_plugin(folder / Path(name.replace("\\", "/")).expanduser())
+            return read_plugin(folder / expanded(name.replace("\\", "/")))
 
         with located_in(cell):
             try:
                 return resolve(cell.without("slurm").plain(), find_plugin)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 if plugin_line(error) is None:
                     raise
                 raise InputError(describe_error(error)) from error
 
-    cells = expand(tree, read_overrides(overrides))
+    changes = read_overrides(overrides)
+    cells = expand(tree, changes)
     with located_in(cells[0]):
         slurm = validate(SlurmSettings, "slurm", cells[0].plain().get("slurm"))
-    return Study([resolve_cell(cell) for cell in cells], slurm)
+    configs = [resolve_cell(cell) for cell in cells]
+    warn_of_unused(tree, cells, configs)
+    note_if_no_recipe(cells)
+    return Study(configs, slurm, tree, changes, resolve_cell)
 
 
 def override_eval(config: Config, overrides: OverrideSource) -> Config:
@@ -97,7 +117,7 @@ def override_eval(config: Config, overrides: OverrideSource) -> Config:
 def load_parts(parts: dict[str, Node], overrides: OverrideSource = None) -> Config:
     """The default config with these keys set, for commands that take no file."""
     # Nothing is trained, so no batch can be too large.
-    base = {"train": {"batch_size": 1}}
+    base = {"recipe": 1, "train": {"batch_size": 1}}
     return load_study(base, [*parts.items(), *read_overrides(overrides)]).cells[0]
 
 

@@ -1,6 +1,6 @@
 """A config before validation: plain values that remember where each was written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,11 @@ class Node:
     def of(cls, value: Any, where: str, depth: int = 0) -> "Node":
         if depth > limits.CONFIG_DEPTH:
             raise InputError(f"{where}: nested more than {limits.CONFIG_DEPTH} deep")
+        if hasattr(value, "tolist"):  # NumPy's, pandas' and torch's arrays and numbers
+            value = value.tolist()
         if isinstance(value, Mapping):
             value = {str(key): cls.of(item, where, depth + 1) for key, item in value.items()}
-        elif isinstance(value, list | tuple | range):
+        elif isinstance(value, list | tuple | range | KeysView | ValuesView):
             value = [cls.of(item, where, depth + 1) for item in value]
         elif isinstance(value, Path):
             value = str(value)

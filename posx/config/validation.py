@@ -61,14 +61,20 @@ def validate(kind: type[Section], section: str, data: Any, also: Sequence[str] =
         except ValidationError as error:
             first = error.errors()[0]
             key = str(first["loc"][0]) if first["loc"] else ""
-            raise OptionError(key, _explain(dict(first))) from error
+            raise OptionError(key, _explain(dict(first), f"{section}.{key}".strip("."))) from error
 
 
 def _suggest_key(key: str, kind: type[Options], also: Sequence[str]) -> str:
+    if key in _ADVICE:
+        return _ADVICE[key]
+    if f"{key}s" in kind.model_fields:
+        return f"did you mean '{key}s'?"
     key = _SYNONYMS.get(key, key)
     elsewhere = [other for other in also if other.endswith(f".{key}")]
     if elsewhere:
         return f"did you mean '{elsewhere[0]}'?"
+    if key in ("base", "fraction") and key not in kind.model_fields:
+        return f"did you mean `encoding: {{name: rope, {key}: ...}}`?"
     if "." in key and key in also:
         section, name = key.split(".", 1)
         return f"did you mean `{section}: {{{name}: ...}}`?"
@@ -84,16 +90,34 @@ _SYNONYMS = {
     "seq_len": "length",
     "epochs": "steps",
     "theta": "base",
+    "rope_theta": "base",
+    "partial_rotary_factor": "fraction",
+    "hidden_size": "width",
+    "num_hidden_layers": "layers",
+    "num_attention_heads": "heads",
+    "n_layer": "layers",
+    "n_head": "heads",
+    "max_steps": "steps",
+    "ema": "average",
+}
+_ADVICE = {
+    "rope_scaling": "RoPE is scaled after training, with `eval: {extend: [linear, ntk, yarn]}`",
+    "seeds": "to run several seeds, write `grid: {seed: [0, 1]}`",
 }
 
 
-def _explain(error: dict[str, Any]) -> str:
+def _explain(error: dict[str, Any], key: str) -> str:
     kind, given = error["type"], error["input"]
     if kind == "value_error":
         return str(error["ctx"]["error"])
     if kind == "missing":
         return "this option has no default; give it a value"
     shown = "nothing" if given is None else repr(given)[:60]
+    if kind in _EXPECTED and len(error["loc"]) == 1 and isinstance(given, list):
+        return (
+            f"expected {_EXPECTED[kind]}, not {shown}; to run several, list them under `grid:`, "
+            f"or pass --set grid.{key}=[...]"
+        )
     if kind in _EXPECTED:
         return f"expected {_EXPECTED[kind]}, not {shown}"
     return f"{error['msg'].replace('Input should be', 'must be')}, not {shown}"

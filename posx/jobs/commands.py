@@ -3,16 +3,19 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from posx import devices
 from posx.config.plugins import describe_error
 from posx.config.resolved import Config
 from posx.config.study import OverrideSource, Study, override_eval, read_overrides
 from posx.errors import FileError, InputError, warn
-from posx.jobs import slurm, state
+from posx.jobs import preflight, slurm, state
 from posx.jobs.events import Event, Listener
 from posx.jobs.execution import Executor
 from posx.jobs.plan import Job, plan
@@ -21,10 +24,11 @@ from posx.jobs.signals import StopFlag, stop_on_signals
 from posx.jobs.slots import Resources, describe_slots, make_slots
 from posx.reports import refresh
 from posx.reports.rows import Row, requested_rows
+from posx.reports.tables import number
 from posx.store.folders import Results, RunFolder
 from posx.store.locks import Busy
 from posx.store.runs import stored_config
-from posx.training.cost import default_threads
+from posx.training.cost import PROCESS_BYTES, default_threads
 
 
 @dataclass
@@ -55,6 +59,9 @@ def train(
     device, folder = devices.choose_device(resources.device), results.run(job.name)
     threads = resources.threads or default_threads(config, devices.usable_cores())
     results.check_usable()
+    preflight.check_tasks([job])
+    _say_if_trained_under_another_recipe(study, [job], results)
+    _check_cost([preflight.remaining(job, folder, force)], device, threads, listener)
     if force:
         state.discard([folder])
     results.mark_latest(job.name)
@@ -89,6 +96,8 @@ def evaluate(
             outcome.failures[folder.path.name] = str(error)
             listener(Event("failed", folder.path.name, str(error)))
     _say_what_is_left_out([job.config for _, job in planned])
+    scoring = [preflight.remaining(job, folder)._replace(trains=False) for folder, job in planned]
+    _check_cost(scoring, device, devices.usable_cores(), listener)
 
     with stop_on_signals() as stop:
         executor = Executor(device, devices.usable_cores(), listener, stop)
@@ -96,7 +105,7 @@ def evaluate(
             try:
                 _when_free(partial(executor.score, job, folder), listener, stop)
                 reason = state.inspect(job, folder).reason
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 reason = describe_error(error)
             if reason:
                 outcome.failures[folder.path.name] = reason
@@ -128,10 +137,16 @@ def sweep(
             slurm.check_accepted(study.slurm, resources)
     slots = [] if on_slurm else make_slots(resources, len(planned))
     _say_what_is_left_out(study.cells)
+    preflight.check_tasks(planned)
+    _say_if_trained_under_another_recipe(study, planned, results)
+    if not on_slurm:  # whose nodes are not like this machine
+        work = [preflight.remaining(job, results.run(job.name), force) for job in planned]
+        _check_cost(work, devices.choose_device(resources.device), len(slots), listener)
     if force:
         state.discard(results.run(job.name) for job in planned)
 
     outcome = Outcome()
+    listener = _with_scores(listener, planned, results)
     with stop_on_signals() as stop:
         needed = _still_needed(planned, results, outcome, listener)
         if on_slurm and needed:
@@ -153,15 +168,24 @@ def sweep(
     return outcome
 
 
-def sweep_state(study: Study, results: Results) -> list[dict[str, str]]:
-    """The state of each of the study's runs. Writes nothing."""
-    queued, states = slurm.queued_runs(results), []
-    for job in plan(study.cells):
-        status = state.inspect(job, results.run(job.name))
-        if job.name in queued and status.state not in ("done", "diverged"):
-            states.append({"run": job.name, "state": "queued", "detail": queued[job.name]})
-        else:
-            states.append({"run": job.name, "state": status.state, "detail": status.reason})
+def sweep_state(study: Study, results: Results, force: bool = False) -> list[dict[str, Any]]:
+    """The state of each of the study's runs, and the estimated cost of the rest. Writes nothing."""
+    planned, queued, states = plan(study.cells), slurm.queued_runs(results), []
+    _say_what_is_left_out(study.cells)
+    _say_if_trained_under_another_recipe(study, planned, results)
+    for job in planned:
+        folder = results.run(job.name)
+        found, detail = state.inspect(job, folder)
+        entry: dict[str, Any] = {"run": job.name, "state": found, "detail": detail}
+        if job.name in queued and found not in ("done", "diverged"):
+            entry |= {"state": "queued", "detail": queued[job.name]}
+        if force and folder.exists():
+            entry["detail"] = "--force would discard it"
+        work = preflight.remaining(job, folder, force)
+        memory = PROCESS_BYTES + sum(preflight.needs(*work).values())
+        states.append(
+            {**entry, "core_seconds": round(preflight.core_seconds(*work)), "bytes": memory}
+        )
     return states
 
 
@@ -185,11 +209,53 @@ def _still_needed(
     needed = []
     for job, status in zip(planned, statuses, strict=True):
         if status.reason:
-            outcome.failures[job.name] = f"{status.reason} (--force trains it again)"
+            # Not --force, which would discard every other run of the sweep too.
+            advice = f" (to train it again, delete {results.run(job.name).path})"
+            outcome.failures[job.name] = status.reason + advice * (status.state == "diverged")
             listener(Event("failed", job.name, outcome.failures[job.name]))
         elif status.state != "done":
             needed.append(job)
     return needed
+
+
+def _check_cost(
+    work: list[preflight.Work], device: torch.device, cores: int, listener: Listener
+) -> None:
+    preflight.check_memory(work, device)
+    if text := preflight.warning_of_time(work, device, cores):
+        listener(Event("note", text=text))
+
+
+def _with_scores(listener: Listener, planned: list[Job], results: Results) -> Listener:
+    """Adds the score at the training length to the event that a run is done."""
+    jobs = {job.name: job for job in planned}
+
+    def relay(event: Event) -> None:
+        if event.kind == "done":
+            with suppress(FileError):
+                (row,) = requested_rows(results.run(event.run), jobs[event.run].requests[:1])
+                verdict = "solved" if row.solved else "NOT solved"
+                text = f"exact match {number(row.exact_match or 0)} at {row.length}, {verdict}"
+                event = replace(event, text=text)
+        listener(event)
+
+    return relay
+
+
+def _say_if_trained_under_another_recipe(
+    study: Study, planned: list[Job], results: Results
+) -> None:
+    """A preset that moved to a new recipe would otherwise retrain a whole study without a word."""
+    if not results.runs() or any(results.run(job.name).exists() for job in planned):
+        return
+    for recipe, configs in study.under_earlier_recipes():
+        if found := sum(results.run(job.name).exists() for job in plan(configs)):
+            warn(
+                f"{results.path} has {found} runs of this config under recipe {recipe}, and none "
+                f"under recipe {planned[0].config.recipe}; to go on with those, pass --set "
+                f"recipe={recipe}"
+            )
+            return
 
 
 def _when_free(work: Callable[[], None], listener: Listener, stop: StopFlag) -> None:

@@ -131,7 +131,10 @@ class Results:
         return holding(self.path / "runs" / ".locks" / f".{purpose}", wait=True)
 
     def check_usable(self) -> None:
-        blocking = next((p for p in (self.path, *self.path.parents) if p.exists()), None)
+        try:
+            blocking = next((p for p in (self.path, *self.path.parents) if p.exists()), None)
+        except OSError as error:
+            raise InputError(f"--out {self.path}: {error.strerror}") from error
         if blocking and not blocking.is_dir():
             raise InputError(f"--out {self.path}: {blocking} is a file; name a folder")
 

@@ -38,7 +38,8 @@ def stored_config(folder: RunFolder, trust_code: bool) -> Config:
 def open_run(folder: RunFolder, config: Config, device: torch.device) -> Run:
     record = folder.read_record()
     if not record.trained:
-        why = record.failure.reason if record.failure else "train it again to resume"
+        resume = "the command that started it will resume it, without --force"
+        why = record.failure.reason if record.failure else resume
         raise FileError(f"{record.name} has not finished training: {why}")
     weights, notes = tensors.read(folder.weights_path, record.name)
     if record.trained.weights not in (None, notes["sha256"]):

@@ -1,0 +1,88 @@
+"""The commands, and how their errors and warnings reach the user."""
+
+import logging
+import warnings
+from contextlib import nullcontext
+
+import typer
+
+from posx import __version__
+from posx.cli import experiment, explore, report, show
+from posx.cli.output import only_json_on_stdout, say
+from posx.cli.slips import check_for_slips
+from posx.config.plugins import describe_error, plugin_line
+from posx.errors import PosxError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's help takes longer to import than all the rest
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(experiment.train)
+app.command("eval")(experiment.evaluate)
+app.command()(experiment.sweep)
+app.command()(report.report)
+app.command()(explore.init)
+app.command("list")(explore.list_all)
+app.command()(explore.sample)
+app.command()(show.show)
+app.command()(explore.check)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"posx {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
+) -> None:
+    """Train a tiny transformer on short sequences, and score it on long ones."""
+
+
+def run(arguments: list[str]) -> int:
+    """One command, to its exit code."""
+    shown: set[str] = set()
+
+    def show_once(message: Warning | str, *_: object, **__: object) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            say(f"warning: {message}")
+
+    log, handler = logging.getLogger("posx"), logging.StreamHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        with (
+            warnings.catch_warnings(),
+            only_json_on_stdout() if "--json" in arguments else nullcontext(),
+        ):
+            warnings.showwarning = show_once
+            check_for_slips(arguments)
+            app(arguments, prog_name="posx")
+    except (Exception, SystemExit) as error:
+        return _report(error)
+    finally:
+        log.removeHandler(handler)
+    return 0
+
+
+def _report(error: BaseException) -> int:
+    """Say what went wrong in one line, and give the exit code. Only a bug gets a traceback."""
+    if plugin_line(error):
+        say(f"error: {describe_error(error)}")
+    elif isinstance(error, SystemExit):
+        return int(error.code or 0)
+    elif isinstance(error, PosxError):
+        say(f"error: {error}")
+    elif isinstance(error, OSError):
+        say(f"error: {error.filename or 'posx'}: {error.strerror or error}")
+    else:
+        raise error
+    return getattr(error, "exit_code", 1)

@@ -1,0 +1,112 @@
+"""What is checked before any run starts or is discarded: that the work is sound, and can end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from posx import devices
+from posx.config.plugins import describe_error
+from posx.errors import InputError, PosxError
+from posx.jobs.plan import Job
+from posx.store.folders import RunFolder
+from posx.tasks import checked
+from posx.tasks.streams import Stream
+from posx.training import cost
+
+_LONG_SECONDS = 600
+
+
+class Work(NamedTuple):
+    """What a run still lacks."""
+
+    job: Job  # with only the scores that are missing
+    trains: bool
+
+
+def remaining(job: Job, folder: RunFolder, afresh: bool = False) -> Work:
+    try:
+        record = None if afresh or not folder.exists() else folder.read_record()
+    except PosxError:
+        record = None
+    if record is None or not record.trained:
+        return Work(job, True)
+    missing = [request for request in job.requests if not folder.read_score(request, record)]
+    return Work(Job(job.config, missing), False)
+
+
+def core_seconds(job: Job, trains: bool) -> float:
+    if not trains and not job.requests:
+        return 0
+    return cost.core_seconds(job.config, job.requests, None if trains else 0)
+
+
+def needs(job: Job, trains: bool) -> dict[str, int]:
+    """The bytes of the job's largest stage, by the keys that would lower them."""
+    stages = [cost.training_bytes(job.config)] if trains else []
+    stages += [cost.scoring_bytes(job.config, job.requests)] if job.requests else []
+    return max(stages, key=lambda stage: sum(stage.values()), default={})
+
+
+def check_memory(work: Sequence[Work], device: torch.device) -> None:
+    limit = devices.usable_memory(device)
+    for job, trains in work:
+        parts = needs(job, trains)
+        if parts and (total := cost.PROCESS_BYTES + sum(parts.values())) > limit:
+            where = "this GPU has" if device.type == "cuda" else "posx can have at most"
+            raise InputError(
+                f"{job.name} needs about {_gigabytes(total)} of memory, and {where} "
+                f"{_gigabytes(limit)}; lower {max(parts, key=parts.__getitem__)}"
+            )
+
+
+def check_tasks(jobs: Sequence[Job]) -> None:
+    """Try each task of the user's, so that a slip does not show only after the training."""
+    for job in {(job.config.task.plugin, job.config.task.label): job for job in jobs}.values():
+        config = job.config
+        if not config.task.plugin:
+            continue
+        try:
+            task, length = config.build_task(), config.train.length
+            checked.generate(task, length, Stream("trial", count=8))
+            if config.train.curriculum:
+                checked.generate(task, length, Stream("trial", count=8), length)
+            for request in job.requests:
+                checked.chance(config.build_task(request.task), request.length)
+                checked.exact_chance(config.build_task(request.task), request.length)
+        except (Exception, SystemExit) as error:
+            raise PosxError(describe_error(error)) from error
+
+
+def warning_of_time(work: Sequence[Work], device: torch.device, cores: int) -> str:
+    """Nothing for short work, or on a GPU, for which posx has no measured rate."""
+    seconds = sum(core_seconds(job, trains) for job, trains in work) / cores
+    if device.type != "cpu" or seconds < _LONG_SECONDS:
+        return ""
+    return f"By a rough estimate, this will take {_duration(seconds)} on {_cores(cores)}"
+
+
+def summary(seconds: float, most_bytes: int) -> str:
+    cores = devices.usable_cores()
+    text = f"By a rough estimate, what is left takes {_duration(seconds)} on one CPU core"
+    if most_bytes > (limit := devices.usable_memory(torch.device("cpu"))):
+        ending = f", which does not fit in the {_gigabytes(limit)} here"
+    else:
+        ending = ""
+    shared = f" ({_duration(seconds / cores)} if all {cores} here share it)" if cores > 1 else ""
+    return f"{text}{shared}, and the largest run needs {_gigabytes(most_bytes)}{ending}."
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{max(2, seconds):.0f} seconds"
+
+
+def _cores(count: int) -> str:
+    return "one core" if count == 1 else f"{count} cores"
+
+
+def _gigabytes(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB"
