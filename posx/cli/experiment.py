@@ -162,9 +162,7 @@ def sweep(
         )
     if no_wait:
         _print_states(commands.sweep_state(study, results), json)
-        say(
-            "Later, --dry-run shows the state of these runs, and `posx report` the tables."
-        )
+        say("Later, --dry-run shows the state of these runs, and `posx report` the tables.")
         raise Exit(bool(outcome.failures))
     _finish(outcome, json)
 

@@ -3,12 +3,12 @@
 import logging
 from typing import Any
 
+from posx.config.identity import spell
 from posx.config.recipes import RECIPES
 from posx.config.resolved import Config
 from posx.config.tree import COMPONENTS, Node
-from posx.config.identity import spell
-from posx.options import parse_number
 from posx.errors import warn
+from posx.options import parse_number
 
 log = logging.getLogger("posx")
 
@@ -46,7 +46,9 @@ def _dropped_options(tree: Node, cell: dict[str, Any], config: Config) -> list[s
     for kind in COMPONENTS:
         written = tree.value[kind].value if kind in tree.value else None
         kept, options = cell.get(kind), getattr(config, kind).options.model_dump(mode="json")
-        for key, node in written.items() if isinstance(written, dict) else ():
+        if not isinstance(written, dict):
+            continue
+        for key, node in written.items():
             if key == "name" or (isinstance(kept, dict) and key in kept):
                 continue
             if key in options:

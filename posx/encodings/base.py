@@ -58,7 +58,7 @@ class Block:
     @property
     def distance(self) -> Tensor:
         """[B|1, 1, Q, K] integers, from each query back to each key; 0 for a later key."""
-        return (self.query_positions - self.key_positions).clamp_(min=0)
+        return (self.query_positions - self.key_positions).clamp_min_(0)
 
     def part(self, queries: slice, keys: slice) -> "Block":
         """The block of these tokens, which are counted from the start of the sequence."""

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 
 from posx.encodings.base import Encoding, Extension, Sizes
 
@@ -42,7 +43,8 @@ class Learned(Encoding):
             return x + self._extended_rows(positions, self.extension)
         rows, last = self._rows(positions), self.sizes.max_position
         # Looking at the positions is free on the CPU, but would make the host wait for a GPU.
-        if positions.is_cpu and positions.max() <= last:
+        # Unwrapped, they are those of all the runs in a stack.
+        if positions.is_cpu and debug_unwrap(positions).max() <= last:
             return x + rows
         untrained = self._initial_rows(positions).to(rows.dtype)
         return x + torch.where(positions[..., None] > last, untrained, rows)

@@ -61,7 +61,7 @@ class Shaw(Encoding):
 
     def _rows(self, block: Block) -> Tensor:
         """[B, H, Q, K]"""
-        return block.distance.clamp_(max=self.options.clip).expand(*block.q.shape[:3], -1)
+        return block.distance.clamp_max_(self.options.clip).expand(*block.q.shape[:3], -1)
 
 
 def _widened(x: Tensor) -> Tensor:

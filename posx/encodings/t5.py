@@ -56,7 +56,7 @@ class T5(Encoding):
     def score(self, block: Block) -> Tensor:
         # F.embedding, since the gradient of table[index] varies from run to run on several threads.
         by_distance = F.embedding(self.bucket_of, self.table).T  # [H, max_distance + 1]
-        index = block.distance.clamp_(max=self.options.max_distance)
+        index = block.distance.clamp_max_(self.options.max_distance)
         bias = by_distance.gather(1, index.view(1, -1).expand(self.sizes.heads, -1))
         return bias.view(self.sizes.heads, len(index), *index.shape[2:]).transpose(0, 1)
 

@@ -1,22 +1,23 @@
-"""Training and scoring one job in this process. Doing it again does only what is missing."""
+"""Training and scoring jobs in this process. Doing it again does only what is missing."""
 
-import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from posx import devices, torch_state
+from posx.config.plugins import describe_error
 from posx.config.requests import ScoreRequest
 from posx.errors import PosxError
-from posx.jobs import state
+from posx.jobs import loop, state
 from posx.jobs.events import Event, Listener
 from posx.jobs.plan import Job
-from posx.jobs.signals import Interrupted, StopFlag
+from posx.jobs.signals import StopFlag
 from posx.jobs.state import Claim
 from posx.jobs.training_run import TrainingRun
-from posx.model.fast_paths import pacing
-from posx.store.folders import RunFolder
+from posx.store.folders import Results, RunFolder
 from posx.store.runs import open_run
 from posx.training.cost import forward_operations, scoring_operations
 from posx.training.scoring import score
@@ -24,7 +25,7 @@ from posx.training.scoring import score
 
 @dataclass(frozen=True)
 class Executor:
-    """Its public methods raise Busy if another process has the run."""
+    """`complete` and `score` raise Busy if another process has the run."""
 
     device: torch.device
     threads: int
@@ -38,12 +39,32 @@ class Executor:
             claim.retry()
             try:
                 if not folder.read_record().trained:
-                    self._train(claim)
-                self._score(claim)
+                    self._train([claim])
+                if folder.read_record().trained:  # or it has diverged
+                    self._score(claim)
             except (Exception, SystemExit) as error:
                 raise PosxError(claim.fail(error)) from error
         if (status := state.inspect(job, folder)).state != "done":
             raise PosxError(status.reason)
+
+    def complete_together(
+        self, jobs: list[Job], results: Results
+    ) -> Iterator[tuple[Job, Exception | None]]:
+        """Train these as a stack where that works, and yield each with any error as it ends."""
+        if len(jobs) > 1:
+            try:
+                self._train_stack(jobs, results)
+            except (Exception, SystemExit) as error:
+                why, first = describe_error(error).splitlines()[0], jobs[0].config
+                runs = f"{first.encoding.label} on {first.task.label}"
+                self.listener(Event("note", text=f"{runs} trains one run at a time: {why}"))
+        for job in jobs:
+            try:
+                self.complete(job, results.run(job.name))
+            except Exception as error:
+                yield job, error
+            else:
+                yield job, None
 
     def score(self, job: Job, folder: RunFolder) -> None:
         """Score a trained run, and leave its stored settings as they are."""
@@ -52,25 +73,25 @@ class Executor:
             self._score(claim)
             claim.retry()
 
-    def _train(self, claim: Claim) -> None:
-        run = TrainingRun(claim, self.device, self.threads, self.listener, self.stop)
-        trainer = run.trainer
-        with devices.using_threads(run.provenance.threads):
-            try:
-                if trainer.step:
-                    run.after_step()  # in case the run stopped part way through that
-                while not trainer.finished:
-                    self.stop.check()
-                    started = time.perf_counter()
-                    # A forward pass changes nothing, so a long one can stop between its blocks.
-                    with pacing(1, lambda _: self.stop.check()):
-                        trainer.advance()
-                    trainer.seconds += time.perf_counter() - started
-                    run.after_step()
-                run.finish()
-            except Interrupted:
-                run.save()
-                raise
+    def _train_stack(self, jobs: list[Job], results: Results) -> None:
+        with torch_state.pinned(), ExitStack() as held:
+            claims = []
+            for job in jobs:
+                with suppress(PosxError):  # `complete` will meet it again, and report it
+                    claim = held.enter_context(state.claimed(job, results.run(job.name)))
+                    claim.register()
+                    claim.retry()
+                    claims += [] if claim.folder.read_record().trained else [claim]
+            if len(claims) > 1:
+                self._train(claims)
+
+    def _train(self, claims: list[Claim]) -> None:
+        runs = [
+            TrainingRun(claim, self.device, self.threads, self.listener, self.stop, len(claims))
+            for claim in claims
+        ]
+        with devices.using_threads(runs[0].provenance.threads):
+            loop.train(runs, self.stop)
 
     def _score(self, claim: Claim) -> None:
         job, record = claim.job, claim.folder.read_record()

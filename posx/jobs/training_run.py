@@ -24,11 +24,17 @@ _GLANCE_SHARE = 0.02  # of the time, at most, goes to the accuracy in the progre
 
 class TrainingRun:
     def __init__(
-        self, claim: Claim, device: torch.device, threads: int, listener: Listener, stop: StopFlag
+        self,
+        claim: Claim,
+        device: torch.device,
+        threads: int,
+        listener: Listener,
+        stop: StopFlag,
+        stack: int = 1,
     ) -> None:
         self.claim, self.listener, self.stop = claim, listener, stop
         self.name, self.settings = claim.job.name, claim.job.config.train
-        self.trainer, self.provenance = self._resume(device) or self._begin(device, threads)
+        self.trainer, self.provenance = self._resume(device) or self._begin(device, threads, stack)
         self._saved_step = self.trainer.step
         self._next_report = self._next_glance = time.monotonic() + _REPORT_SECONDS
         self._accuracy = ""
@@ -88,7 +94,7 @@ class TrainingRun:
         self.listener(Event("note", self.name, f"resuming from step {trainer.step}"))
         return trainer, began
 
-    def _begin(self, device: torch.device, threads: int) -> tuple[Trainer, Provenance]:
+    def _begin(self, device: torch.device, threads: int, stack: int) -> tuple[Trainer, Provenance]:
         config = self.claim.job.config
         provenance = Provenance(
             posx=__version__,
@@ -101,6 +107,7 @@ class TrainingRun:
                 config.train.precision, device, step_operations(config)
             ),
             tf32=torch.get_float32_matmul_precision() != "highest",
+            stack=stack,
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         )
         self.claim.begin(provenance)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from posx.encodings.base import Encoding
-from posx.model import fast_paths
+from posx.model import fast_paths, pace
 from posx.model.reference import open_block
 
 # Query-key pairs in one block, over all examples and heads. On a CPU, blocks are sized for the
@@ -37,14 +37,16 @@ def attend(
     batch, heads, length, head_width = k.shape
     needs_weights = encoding.overrides("value")
     unbiased = not needs_weights and not encoding.overrides("score")
-    pairs = (_CPU_PAIRS if q.is_cpu else _GPU_PAIRS) * fast_paths.PACE.get().share
+    # Elsewhere torch falls back to a kernel that holds all T x T scores.
+    fused = pace.current().fused and (q.is_cpu or (q.is_cuda and head_width % 8 == 0))
+    pairs = (_CPU_PAIRS if q.is_cpu else _GPU_PAIRS) * pace.current().share
     # A GPU's kernel takes one mask for all examples, if they share it.
     shared = encoding.distance_only and positions is None and not needs_weights
-    masks = 1 if shared and q.is_cuda and head_width % 8 == 0 else batch
+    masks = 1 if shared and q.is_cuda and fused else batch
     rows = block_size or max(8 if q.is_cpu else 1, int(pairs) // (masks * heads * length))
+    if not pace.current().fused:
+        return fast_paths.in_blocks(block, v, encoding, rows)
 
-    # Elsewhere torch falls back to a kernel that holds all T x T scores.
-    fused = q.is_cpu or (q.is_cuda and head_width % 8 == 0)
     if q.is_cpu and length > _LONGEST_CPU_CALL and not torch.is_grad_enabled():
         fused = False
     if unbiased and fused and q.shape[2] == length and block_size is None:

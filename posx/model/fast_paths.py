@@ -4,10 +4,8 @@ Each takes the whole sequence's block, v [B, H, T, d] and the queries to take at
 returns [B, H, Q, d].
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -15,31 +13,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from posx.encodings.base import Block, Encoding
+from posx.model import pace
 from posx.model.reference import future_mask, logits_of, mix_values, scaled_queries
 
 # Never cuDNN's kernel. It gives NaN gradients with a mask at some lengths (pytorch/pytorch#196678),
 # and takes up to a second to plan each new shape, of which a run has dozens.
 _BIAS_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CAUSAL_KERNELS = [SDPBackend.FLASH_ATTENTION, *_BIAS_KERNELS]
-
-
-@dataclass(frozen=True)
-class Pace:
-    share: float = 1  # of the usual size of a block
-    on_block: Callable[[int], None] = lambda pairs: None
-
-
-PACE = ContextVar("pace", default=Pace())  # noqa: B039 (frozen)
-
-
-@contextmanager
-def pacing(share: float, on_block: Callable[[int], None]) -> Iterator[None]:
-    """Shrinks blocks, and reports the query-key pairs of each, so that a long pass can stop."""
-    token = PACE.set(Pace(share, on_block))
-    try:
-        yield
-    finally:
-        PACE.reset(token)
 
 
 def causal(block: Block, v: Tensor, encoding: Encoding) -> Tensor:
@@ -60,7 +40,8 @@ def in_blocks(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
         # A GPU kernel misreads a float32 mask beside bf16 queries (pytorch/pytorch#191612).
         mask = mask if bias is None else mask + bias.to(q.dtype)
         # The CPU's fused kernel has no gradient for a mask.
-        if encoding.overrides("value") or (q.is_cpu and mask.requires_grad):
+        fused = pace.current().fused and not (q.is_cpu and mask.requires_grad)
+        if encoding.overrides("value") or not fused:
             logits = ((q * q.shape[-1] ** -0.5) @ part.k.mT).add_(mask)
             return mix_values(part, logits.softmax(-1), values, encoding)
         with sdpa_kernel(_BIAS_KERNELS) if q.is_cuda else nullcontext():
@@ -137,5 +118,5 @@ def _each_block(block: Block, rows: int, attend_to: Callable[[slice], Tensor]) -
     for start in reversed(range(first, end, rows)):
         stop = min(start + rows, end)
         outputs.append(attend_to(slice(start, stop)))
-        PACE.get().on_block((stop - start) * stop)
+        pace.current().on_block((stop - start) * stop)
     return torch.cat(outputs[::-1], dim=2)

@@ -45,6 +45,7 @@ class Provenance(_Record):
     threads: int
     precision: Literal["float32", "bf16"]
     tf32: bool | None = None  # format 1 neither pinned nor recorded it
+    stack: int | None = None  # how many runs began as one model, which changes the rounding
     started: str
 
 

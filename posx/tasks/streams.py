@@ -5,6 +5,7 @@ batch size, on any device and under any version of NumPy or torch, and resuming 
 """
 
 import hashlib
+from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,3 +65,11 @@ class Stream:
         self._draws += 1
         counters = np.arange(columns, dtype=np.uint64) + np.uint64(self._draws << 32)
         return _mix(self._keys + counters * _GOLDEN)
+
+
+def joined(streams: list[Stream]) -> Stream:
+    """One stream with the examples of all of these, none of which has drawn yet."""
+    whole = copy(streams[0])
+    whole._keys = np.concatenate([stream._keys for stream in streams])
+    whole.count = len(whole._keys)
+    return whole

@@ -1,5 +1,6 @@
 """The examples of training, validation and testing. None of them depends on the encoding's name."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from posx.config.resolved import Config
 from posx.devices import send
 from posx.tasks.base import UNSCORED, Task
 from posx.tasks.checked import generate
-from posx.tasks.streams import Stream
+from posx.tasks.streams import Stream, joined
 
 
 @dataclass(frozen=True)
@@ -44,36 +45,41 @@ def training_length(config: Config, step: int) -> int:
     return min(longest, shortest + int(draw * (longest - shortest + 1)))
 
 
-def training_batch(config: Config, task: Task, step: int) -> Batch:
-    """Shorter examples come in greater numbers, so each step has about as many tokens."""
+def training_batch(config: Config, task: Task, step: int, seeds: Sequence[int] = ()) -> Batch:
+    """Shorter examples come in greater numbers, so each step has about as many tokens.
+
+    With `seeds`, it holds the batch of each in turn, at the length that `config` has at this step.
+    """
     length = training_length(config, step)
     count = config.train.batch_size * config.train.length // length
-    return _batch(config, task, length, ("train", config.seed, step), count, 0, training=True)
+    names = [("train", seed, step) for seed in seeds or [config.seed]]
+
+    def stream(*prefix: str) -> Stream:
+        return joined([Stream(*prefix, *name, count=count) for name in names])
+
+    return _batch(config, task, length, stream, training=True)
 
 
 def held_out_batch(
     config: Config, task: Task, length: int, split: Split, count: int, first: int = 0
 ) -> Batch:
     """Examples first..first + count - 1 of the split."""
-    return _batch(config, task, length, (*split, length), count, first, training=False)
+
+    def stream(*prefix: str) -> Stream:
+        return Stream(*prefix, *split, length, count=count, first=first)
+
+    return _batch(config, task, length, stream, training=False)
 
 
 def _batch(
-    config: Config,
-    task: Task,
-    length: int,
-    stream: tuple[object, ...],
-    count: int,
-    first: int,
-    training: bool,
+    config: Config, task: Task, length: int, stream: Callable[..., Stream], training: bool
 ) -> Batch:
     curriculum_for = config.train.length if training and config.train.curriculum else None
-    random = Stream(*stream, count=count, first=first)
-    tokens, targets = generate(task, length, random, curriculum_for)
+    tokens, targets = generate(task, length, stream(), curriculum_for)
     first_scored = int((targets != UNSCORED).any(axis=0).argmax())
     options, positions = config.encoding.options, None
     if options.randomized or (options.random_offset and training):
-        random = Stream("positions", *stream, count=count, first=first)
+        random = stream("positions")
         if options.randomized:
             ids = np.sort(random.distinct(options.randomized, length), axis=1)
         else:

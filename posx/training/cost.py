@@ -55,7 +55,7 @@ def peak_bytes(config: Config, requests: Iterable[ScoreRequest]) -> int:
     )
 
 
-def training_bytes(config: Config) -> dict[str, int]:
+def training_bytes(config: Config, stacked: bool = False) -> dict[str, int]:
     """By the keys that would lower each part."""
     model, train, encoding = config.model, config.train, config.encoding
     tokens, vocab = train.batch_size * train.length, config.build_task().vocab_size
@@ -63,9 +63,15 @@ def training_bytes(config: Config) -> dict[str, int]:
     copies = 8 + 3 * bool(train.average)
     embeddings = 2 * vocab * model.width
     steps = _FLOAT * tokens * model.layers * model.width * (12 + 2 * model.ff_ratio)
-    if encoding.cls.score is not Encoding.score or encoding.cls.value is not Encoding.value:
+    if (
+        stacked
+        or encoding.cls.score is not Encoding.score
+        or encoding.cls.value is not Encoding.value
+    ):
         # The backward pass keeps every block's bias, and for a trained bias its weights too.
-        per_pair = model.heads * (2 * train.batch_size if encoding.cls.learned else 1) + 2
+        per_pair = (
+            model.heads * (2 * train.batch_size if stacked or encoding.cls.learned else 1) + 2
+        )
         steps += _FLOAT * model.layers * train.length**2 // 2 * per_pair
     return {
         "model.width or model.layers": _FLOAT * copies * (config.parameter_count - embeddings),

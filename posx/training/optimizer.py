@@ -1,7 +1,7 @@
 """Muon on the layers' matrices and AdamW on the rest, with gradient clipping.
 
 torch.optim.Muon always works in bf16, which most laptop CPUs emulate many times slower, and it
-takes one matrix at a time. Here matrices of one shape are stacked.
+takes one matrix at a time. Here matrices of one shape go together.
 """
 
 from collections import defaultdict
@@ -13,8 +13,9 @@ from torch.optim.adamw import adamw
 from posx.config.schema import TrainSettings
 from posx.model.transformer import Transformer
 
-_MOMENTUM = 0.9
-_BETAS = (0.9, 0.99)
+MOMENTUM = 0.9
+BETAS = (0.9, 0.99)
+EPSILON = 1e-8
 # Each step maps a singular value s to a s + b s^3 + c s^5: the odd quintic nearest to 1 over the
 # range that the step before it leaves. Three take 0.01..1 to 0.72..1.28, and trained as well as
 # Muon's usual five.
@@ -34,7 +35,22 @@ def orthogonalize(x: Tensor) -> Tensor:
     return x
 
 
-class _Stack:
+def muon_step(
+    weights: Tensor, momentum: Tensor, gradients: Tensor, lr: Tensor, decay: Tensor
+) -> None:
+    """In place, on [..., rows, columns]. `lr` and `decay` broadcast to that."""
+    rows, columns = weights.shape[-2:]
+    momentum.lerp_(gradients, 1 - MOMENTUM)
+    update = orthogonalize(gradients.lerp_(momentum, MOMENTUM).reshape(-1, rows, columns))
+    weights.mul_(1 - decay)
+    weights.addcmul_(update.reshape(weights.shape), -lr * max(1, rows / columns) ** 0.5)
+
+
+def clipping_factor(norm: Tensor, clip: float) -> Tensor:
+    return (clip / (norm + 1e-6)).clamp_(max=1)
+
+
+class SameShape:
     """Matrices of one shape, which become views of one tensor so that one operation moves all."""
 
     def __init__(self, matrices: list[nn.Parameter]) -> None:
@@ -50,11 +66,7 @@ class _Stack:
         )
 
     def step(self, gradients: Tensor, lr: Tensor, weight_decay: float) -> None:
-        self.momentum.lerp_(gradients, 1 - _MOMENTUM)
-        update = orthogonalize(gradients.lerp_(self.momentum, _MOMENTUM))
-        _, rows, columns = update.shape
-        self.weights.mul_(1 - lr * weight_decay)
-        self.weights.addcmul_(update, -lr * max(1, rows / columns) ** 0.5)
+        muon_step(self.weights, self.momentum, gradients, lr, lr * weight_decay)
 
 
 class Optimizer:
@@ -80,22 +92,22 @@ class Optimizer:
                 self.state[f"{name}.mean"] = torch.zeros_like(p)
                 self.state[f"{name}.square"] = torch.zeros_like(p)
                 self.state[f"{name}.step"] = p.new_zeros(())
-        self.stacks = [_Stack(matrices) for matrices in by_shape.values()]
-        for shape, stack in zip(by_shape, self.stacks, strict=True):
-            self.state[f"{shape}.momentum"] = stack.momentum
+        self.groups = [SameShape(matrices) for matrices in by_shape.values()]
+        for shape, group in zip(by_shape, self.groups, strict=True):
+            self.state[f"{shape}.momentum"] = group.momentum
 
     @torch.no_grad()
     def step(self, lr: Tensor) -> None:
         """Use up the gradients, at the rate `lr` []. Nothing here waits for the device."""
         settings = self.settings
-        stacked = [stack.gradients() for stack in self.stacks]
+        stacked = [group.gradients() for group in self.groups]
         others = {name: p.grad for name, p in self.adamw.items() if p.grad is not None}
         if settings.clip:
             gradients = [*stacked, *others.values()]
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            torch._foreach_mul_(gradients, (settings.clip / (norm + 1e-6)).clamp_(max=1))
-        for stack, gradient in zip(self.stacks, stacked, strict=True):
-            stack.step(gradient, lr * settings.muon_ratio, settings.weight_decay)
+            torch._foreach_mul_(gradients, clipping_factor(norm, settings.clip))
+        for group, gradient in zip(self.groups, stacked, strict=True):
+            group.step(gradient, lr * settings.muon_ratio, settings.weight_decay)
         decayed = {k: g for k, g in others.items() if k in self.matrices}
         self._step_adamw(decayed, lr, settings.weight_decay)
         self._step_adamw({k: g for k, g in others.items() if k not in decayed}, lr, 0)
@@ -120,10 +132,10 @@ class Optimizer:
             steps,
             fused=True,
             amsgrad=False,
-            beta1=_BETAS[0],
-            beta2=_BETAS[1],
+            beta1=BETAS[0],
+            beta2=BETAS[1],
             lr=lr,
             weight_decay=weight_decay,
-            eps=1e-8,
+            eps=EPSILON,
             maximize=False,
         )

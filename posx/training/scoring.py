@@ -12,8 +12,8 @@ from torch import Tensor
 from posx.config.requests import ScoreRequest
 from posx.config.resolved import Config
 from posx.config.revisions import score_revision
-from posx.model import fast_paths
 from posx.model.building import seeded
+from posx.model.pace import pacing
 from posx.model.transformer import Transformer
 from posx.store.records import Score
 from posx.tasks import checked
@@ -125,7 +125,7 @@ class HeldOut:
                 # Seeded in case a plug-in draws random numbers even now.
                 with (
                     seeded("score", *self.split, self.length, left[0], device=device),
-                    fast_paths.pacing(share, on_block),
+                    pacing(share=share, on_block=on_block),
                 ):
                     total += tally(model, [batch.to(device)], chance)
             except torch.OutOfMemoryError:

@@ -60,7 +60,7 @@ class Trainer:
 
     def advance(self) -> None:
         """The next step, on its own batch and at its own rate."""
-        batch = training_batch(self.config, self.task, self.step).to(self.device)
+        batch = self.next_batch()
         rate = torch.tensor(learning_rate(self.config.train, self.step), dtype=torch.float64)
         # Seeded in case a plug-in draws random numbers, as dropout does.
         with seeded("step", self.config.seed, self.step, device=self.device):
@@ -69,16 +69,22 @@ class Trainer:
             self._update_average()
         self.step += 1
 
+    def next_batch(self) -> Batch:
+        return training_batch(self.config, self.task, self.step).to(self.device)
+
     def learn(self, batch: Batch, rate: Tensor) -> Tensor:
         """Update the weights, and return the loss. Nothing here makes the host wait for a GPU."""
+        loss = self.loss_on(batch)
+        loss.backward()
+        self.optimizer.step(rate)
+        return loss.detach()
+
+    def loss_on(self, batch: Batch) -> Tensor:
         with devices.autocast(self.precision, self.device):
             last = batch.targets.shape[1]
             logits = self.model(batch.tokens, positions=batch.positions, last=last)
         flat = logits.flatten(0, 1).float()
-        loss = F.cross_entropy(flat, batch.targets.flatten(), ignore_index=UNSCORED)
-        loss.backward()
-        self.optimizer.step(rate)
-        return loss.detach()
+        return F.cross_entropy(flat, batch.targets.flatten(), ignore_index=UNSCORED)
 
     @torch.no_grad()
     def _update_average(self) -> None:
