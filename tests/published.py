@@ -1,4 +1,5 @@
-"""Fills the marked blocks of the README and docs/results.md from the published rows.
+"""Fills the marked blocks of the README and docs/results.md from the published rows, and
+rewrites each published report.md and report.tex.
 
 A block opens with `<!-- published: TABLE FOLDER ARGUMENT... -->`, where TABLE is a function below.
 """
@@ -6,6 +7,7 @@ A block opens with `<!-- published: TABLE FOLDER ARGUMENT... -->`, where TABLE i
 import re
 from statistics import fmean
 
+from posx.reports import latex, markdown
 from posx.reports.document import Document
 from posx.reports.rows import read_csv
 from posx.reports.tables import NOTHING, number, unsolved_flag
@@ -20,6 +22,17 @@ _THEIR_UNIQUE_COPY = {(51, 100): 0.999, (101, 150): 0.987}
 
 def document(name):
     return Document(read_csv(PUBLISHED / name / "results.csv"))
+
+
+def reports(name):
+    """What the folder's report.md and report.tex should hold."""
+    report = document(name)
+    report.baseline = "rope" if name == "main" else None
+    folder = PUBLISHED / name
+    return {
+        folder / "report.md": markdown.render(report),
+        folder / "report.tex": latex.render(report),
+    }
 
 
 def only_series(name):
@@ -87,5 +100,8 @@ def filled(page):
 
 
 if __name__ == "__main__":
+    for folder in PUBLISHED.iterdir():
+        for path, text in reports(folder.name).items():
+            path.write_text(text, "utf-8")
     for page in PAGES:
         page.write_text(filled(page), "utf-8")

@@ -4,9 +4,16 @@ import pytest
 
 from posx.config.study import load_study
 from posx.jobs.plan import plan
-from posx.reports import latex, markdown
 from tests.helpers import ROOT, SIX
-from tests.published import PAGES, PUBLISHED, document, filled, mean_over_strings, only_series
+from tests.published import (
+    PAGES,
+    PUBLISHED,
+    document,
+    filled,
+    mean_over_strings,
+    only_series,
+    reports,
+)
 
 CONFIGS = {"main": "sweep"}  # the others have their folder's name
 NAMES = sorted(path.name for path in PUBLISHED.iterdir())
@@ -14,19 +21,21 @@ NAMES = sorted(path.name for path in PUBLISHED.iterdir())
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_published_tables_are_those_of_the_rows(name):
-    report = document(name)
-    report.baseline = "rope" if name == "main" else None
-    assert (PUBLISHED / name / "report.md").read_text("utf-8") == markdown.render(report)
-    assert (PUBLISHED / name / "report.tex").read_text("utf-8") == latex.render(report)
+    for path, text in reports(name).items():
+        assert path.read_text("utf-8") == text
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_published_rows_are_all_that_the_committed_config_asks_for(name):
-    jobs = plan(load_study(ROOT / "configs" / f"{CONFIGS.get(name, name)}.yaml").cells)
-    asked = {(job.name, str(r.variant), r.length, r.examples) for job in jobs for r in job.requests}
-    assert {
-        (row.run, row.variant, row.length, row.examples) for row in document(name).rows
-    } == asked
+    rows = document(name).rows
+    (recipe,) = {row.recipe for row in rows}
+    study = load_study(ROOT / "configs" / f"{CONFIGS.get(name, name)}.yaml", {"recipe": recipe})
+    asked = {(job.name, r.variant, r.length): r for job in plan(study.cells) for r in job.requests}
+    examples = {(row.run, row.scored_as, row.length): row.examples for row in rows}
+    assert examples.keys() == asked.keys()
+    for place, request in asked.items():
+        assert request.examples in ("auto", examples[place])
+        assert examples[place] <= request.most_examples
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
 from posx.cli import flags
 from posx.cli.output import print_json, say, stdout_console
@@ -43,7 +43,7 @@ def report(
 ) -> None:
     """Make tables and figures from stored scores. Prints one format, and writes all."""
     from posx.jobs import reporting
-    from posx.reports import FORMATS, terminal
+    from posx.reports import FORMATS, has_figures, terminal
 
     format_name = format_name and format_name.lower()
     if format_name and format_name not in FORMATS:
@@ -62,10 +62,11 @@ def report(
     if json:
         print_json([vars(row) for row in document.rows])
     elif format_name:
-        print(FORMATS[format_name](document), end="")
+        # As bytes, so that `> table.csv` is UTF-8 whatever the terminal's encoding is.
+        echo(FORMATS[format_name](document).encode(), nl=False)
     else:
         terminal.show(document, stdout_console(), with_seeds=seeds)
-    extras = "" if tables_only else ", report.html, figures/"
-    say(f"Wrote {out}/: results.csv, results.json, summary.json, report.md, report.tex{extras}")
-    if tables_only and (out / "report.html").exists():
+    names = [path.name + "/" * path.is_dir() for path in document.written]
+    say(f"Wrote {out}/: {', '.join(names)}")
+    if tables_only and has_figures(out):
         say("warning: report.html and figures/ were not redrawn, and may be out of date")

@@ -1,15 +1,23 @@
 """`posx report`, which may need a config to say which runs it is of."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from posx.config.recipes import RECIPES
+from posx.config.requests import Variant
 from posx.errors import InputError, warn
-from posx.reports import View, write_report
+from posx.reports import View, notes, write_report
 from posx.reports.document import Document
+from posx.reports.rows import Row
+from posx.reports.text import counted
 
 if TYPE_CHECKING:
+    from posx.config.resolved import Config
     from posx.config.study import ConfigSource, OverrideSource
+
+Place = tuple[str, Variant, int]  # a run, a variant and a length
 
 
 def report(
@@ -26,17 +34,68 @@ def report(
 ) -> Document:
     if overrides and config is None:
         raise InputError("--set changes the sweep that --config names; to filter, use --where")
-    asked = None
-    if config is not None:
-        from posx.config.study import load_study  # this alone needs torch
-        from posx.jobs.plan import plan
-
-        asked = {
-            (job.name, str(request.variant), request.length)
-            for job in plan(load_study(config, overrides, trust_code).cells)
-            for request in job.requests
-        }
-    document = write_report(list(sources), out, View(where, asked, best, baseline), with_figures)
-    for problem in document.problems:
+    sweep = None if config is None else _Sweep(config, overrides, trust_code)
+    view = View(where, sweep.select if sweep else None, best, baseline)
+    document = write_report(list(sources), out, view, with_figures)
+    for problem in [*document.problems, *notes.outdated(document.panels)]:
         warn(problem)
     return document
+
+
+class _Sweep:
+    """The scores that a config asks for. This alone needs torch."""
+
+    def __init__(
+        self, config: "ConfigSource", overrides: "OverrideSource", trust_code: bool
+    ) -> None:
+        from posx.config.study import load_study, read_overrides
+
+        given = read_overrides(overrides)
+        self._load = lambda more: load_study(config, given + read_overrides(more), trust_code).cells
+        self._cells = self._load({})
+
+    def select(self, rows: list[Row]) -> tuple[list[Row], list[str]]:
+        """Its rows, and a line on any that are missing."""
+        asked, own = _asked(self._cells), max(cell.recipe for cell in self._cells)
+        if not _has_results(rows, asked):
+            for number in sorted((n for n in RECIPES if n < own), reverse=True):
+                with suppress(InputError):  # the config may not be valid under that recipe
+                    if _has_results(rows, earlier := _asked(self._load({"recipe": number}))):
+                        warn(
+                            f"--config: it uses recipe {own}, but its results here are those of "
+                            f"recipe {number}, so those are reported"
+                        )
+                        asked = earlier
+                        break
+        if not (rows := [row for row in rows if _place(row) in asked]):
+            raise InputError("--config: none of its runs is here; run `posx sweep` with it first")
+        return rows, _missing(rows, asked)
+
+
+def _asked(cells: "list[Config]") -> set[Place]:
+    from posx.jobs.plan import plan
+
+    return {(job.name, r.variant, r.length) for job in plan(cells) for r in job.requests}
+
+
+def _place(row: Row) -> Place:
+    return row.run, row.scored_as, row.length
+
+
+def _has_results(rows: list[Row], asked: set[Place]) -> bool:
+    return any(row.status != "pending" and _place(row) in asked for row in rows)
+
+
+def _missing(rows: list[Row], asked: set[Place]) -> list[str]:
+    """Only what has no row: one that is pending or failed speaks for itself."""
+    runs, trained = {run for run, _, _ in asked}, {row.run for row in rows if row.has_weights}
+    lacks = []
+    if absent := runs - {row.run for row in rows}:
+        lacks.append(f"{len(absent)} of the config's {counted(len(runs), 'run')}")
+    if unscored := sum(run in trained for run, _, _ in asked - set(map(_place, rows))):
+        lacks.append(f"{counted(unscored, 'score')} of its trained runs")
+    if not lacks:
+        return []
+    return [
+        f"--config: this report lacks {' and '.join(lacks)}; `posx sweep` makes what is missing"
+    ]

@@ -1,19 +1,23 @@
-"""From stored scores to tables and figures. Nothing in this package imports torch."""
+"""From stored scores to tables and figures. Nothing in this package imports torch.
 
-import hashlib
+sources.py reads rows, merging.py and grouping.py decide which of them are alike, document.py puts
+the tables together, and each format has a file of its own.
+"""
+
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from posx.errors import InputError, warn
-from posx.reports import latex, markdown, selection
-from posx.reports.comparison import check_baseline
+from posx.errors import warn
+from posx.reports import choices, latex, markdown, outputs, selection
+from posx.reports.comparison import check_baseline, pairings
 from posx.reports.document import Document
-from posx.reports.rows import Row, merge, runs_in_csv, to_csv, to_json
-from posx.reports.sources import read_curves, read_sources
-from posx.store import files
+from posx.reports.merging import merge
+from posx.reports.rows import Row, to_csv, to_json
+from posx.reports.sources import read_sources
+from posx.reports.text import plain
 from posx.store.folders import Results
 
 FORMATS: dict[str, Callable[[Document], str]] = {
@@ -29,7 +33,8 @@ class View:
     """Which rows a report shows, and how."""
 
     where: Sequence[str] = ()
-    asked: Collection[tuple[str, str, int]] | None = None  # a sweep's runs, variants and lengths
+    # Gives the rows that a sweep asks for, and says which of them are missing.
+    of_sweep: Callable[[list[Row]], tuple[list[Row], list[str]]] | None = None
     best: str | None = None
     baseline: str | None = None
 
@@ -40,10 +45,11 @@ def write_report(sources: list[Path], out: Path, view: View, with_figures: bool)
     results.check_usable()
     # Under the lock, the last command to read the runs is also the last to write the tables.
     with results.locked("report") if results.runs() else nullcontext():
-        rows, problems = read_sources(sources or [out])
-        document = _select(rows, problems, view)
-        kept = _rows_to_store(sources, out, rows, document)
-        _keep_if_irreplaceable(results, {row.run for row in kept})
+        found = read_sources(sources or [out])
+        document = _select(found.rows, found.problems, view)
+        # A filter never drops the folder's own rows from results.csv, which may be their only copy.
+        kept = merge([*document.rows, *_own_rows(results)]) if sources else found.rows
+        outputs.keep_if_irreplaceable(results, kept)
         summary = {"cells": document.summary(), "choices": [vars(c) for c in document.choices]}
         for name, text in {
             "results.csv": to_csv(kept),
@@ -52,52 +58,36 @@ def write_report(sources: list[Path], out: Path, view: View, with_figures: bool)
             "report.md": markdown.render(document),
             "report.tex": latex.render(document),
         }.items():
-            files.write_atomically(out / name, text)
+            document.written.append(outputs.write(out, name, text))
         if with_figures:
             from posx.reports import page  # matplotlib takes most of a second to import
 
-            names = {row.run for row in document.rows}
-            page.write(document, read_curves(sources or [out], names), out)
+            document.written += page.write(document, found, out)
     return document
 
 
 def refresh(results: Results, with_figures: bool = False) -> Document:
     """Rewrite a folder's tables, and its figures too if it has any that would go out of date."""
-    with_figures = with_figures or (results.path / "report.html").exists()
-    return write_report([], results.path, View(), with_figures)
+    return write_report([], results.path, View(), with_figures or has_figures(results.path))
+
+
+def has_figures(out: Path) -> bool:
+    return outputs.own_path(out, "report.html").exists()
 
 
 def _select(rows: list[Row], problems: list[str], view: View) -> Document:
-    if view.asked is not None:
-        rows = [row for row in rows if (row.run, row.variant, row.length) in view.asked]
-        if not rows:
-            raise InputError("--config: none of its runs is here; run `posx sweep` with it first")
+    rows, missing = view.of_sweep(rows) if view.of_sweep else (rows, [])
     rows = selection.where(rows, view.where)
-    rows, choices = selection.best(rows, view.best) if view.best else (rows, [])
-    document = Document(rows, problems, view.baseline, choices)
-    if view.baseline:
-        check_baseline(document.panels, view.baseline)
+    rows, chosen = choices.best(rows, view.best) if view.best else (rows, [])
+    baseline = view.baseline and plain(view.baseline)
+    document = Document(rows, [*problems, *missing], baseline, chosen)
+    if baseline:
+        check_baseline(document.panels, baseline)
+        if not any(pairings(panel, baseline) for panel in document.panels):
+            warn(f"--baseline {baseline}: there is no other row to compare with it")
     return document
 
 
-def _rows_to_store(
-    sources: list[Path], out: Path, rows: list[Row], document: Document
-) -> list[Row]:
-    """A filter never drops the folder's own rows from results.csv, which may be their only copy."""
-    if not sources:
-        return rows
-    has_own = Results(out).runs() or (out / "results.csv").exists()
-    return merge([*document.rows, *(read_sources([out])[0] if has_own else [])])
-
-
-def _keep_if_irreplaceable(results: Results, still_listed: set[str]) -> None:
-    """Before results.csv is rewritten, copy it aside if it has runs that are nowhere else."""
-    path = results.path / "results.csv"
-    if not path.is_file():
-        return
-    content = files.read_bytes(path)
-    listed = runs_in_csv(path)
-    if gone := listed - still_listed - {folder.path.name for folder in results.runs()}:
-        copy = path.with_name(f"results-{hashlib.sha256(content).hexdigest()[:8]}.csv")
-        files.write_atomically(copy, content)
-        warn(f"{len(gone)} runs of {path} have no folder in runs/; its rows are kept in {copy}")
+def _own_rows(results: Results) -> list[Row]:
+    has_own = results.runs() or outputs.own_path(results.path, "results.csv").exists()
+    return read_sources([results.path]).rows if has_own else []

@@ -1,17 +1,20 @@
 """A whole report, before it is put in any format."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from posx.config.identity import spell
-from posx.reports import tables
-from posx.reports.comparison import difference, pairings
+from posx.reports import notes, tables
+from posx.reports.choices import Choice
+from posx.reports.comparison import difference, other_settings, pairings
+from posx.reports.grouping import group
 from posx.reports.rows import Row
-from posx.reports.selection import Choice
-from posx.reports.series import ENCODING_KEYS, SCORES, Panel, differing_keys, group
+from posx.reports.series import Panel, Series
+from posx.reports.set_up import set_up
 from posx.reports.tables import Table
+from posx.tasks.metrics import METRICS
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,10 @@ class Section:
 @dataclass
 class Document:
     rows: list[Row]
-    problems: list[str] = field(default_factory=list)  # files that could not be read
+    problems: list[str] = field(default_factory=list)  # unreadable files, and runs that are absent
     baseline: str | None = None
     choices: list[Choice] = field(default_factory=list)
+    written: list[Path] = field(default_factory=list)
 
     @cached_property
     def panels(self) -> list[Panel]:
@@ -42,7 +46,7 @@ class Document:
 
     @cached_property
     def sections(self) -> list[Section]:
-        return [self._section(panel, score) for panel in self.panels for score in SCORES]
+        return [self._section(panel, score) for panel in self.panels for score in METRICS]
 
     @property
     def choice_table(self) -> Table | None:
@@ -50,76 +54,59 @@ class Document:
 
     @property
     def legend(self) -> list[str]:
-        return tables.legend(self.panels)
+        return notes.legend(self.panels)
 
     @property
     def troubles(self) -> list[str]:
-        return [*tables.failures(self.rows), *self.problems]
+        return [*notes.troubles(self.panels), *self.problems]
 
     def set_up(self) -> dict[str, str]:
-        """The settings that all runs share, and what they ran on. Labels give the rest."""
-        recipes = [series.recipe for panel in self.panels for series in panel.series]
-        varying = differing_keys(recipes)
-        sections: dict[str, list[str]] = {}
-        for key, value in (recipes[0] if recipes else {}).items():
-            if key not in varying and not key.startswith((*ENCODING_KEYS, "code.", "task.")):
-                section, _, name = key.rpartition(".")
-                text = f"{name}={spell(value)}" if section else spell(value)
-                sections.setdefault(section or name, []).append(text)
-        for panel in self.panels:
-            for series in panel.series:
-                for kind, name in (("task", panel.task), ("encoding", series.rows[0].label)):
-                    options = [
-                        f"{key.removeprefix(f'{kind}.')}={spell(value)}"
-                        for key, value in series.recipe.items()
-                        if key.startswith(f"{kind}.") and key != f"{kind}.name"
-                    ]
-                    known = sections.setdefault(f"{kind} {name}", [])
-                    known += [option for option in options if option not in known]
-        sections["seeds"] = [str(seed) for seed in sorted({row.seed for row in self.rows})]
-        shown = {name: ", ".join(parts) for name, parts in sections.items() if parts}
-        machines = sorted({row.provenance for row in self.rows if row.provenance})
-        return {**shown, "trained with": "; ".join(machines)}
+        return set_up(self.panels)
 
     def summary(self) -> list[dict[str, Any]]:
         """The number behind each cell."""
-        return [cell for panel in self.panels for cell in self._cells(panel)]
-
-    def _cells(self, panel: Panel) -> Iterator[dict[str, Any]]:
-        paired = pairings(panel, self.baseline) if self.baseline else []
-        baselines = {id(series): baseline for series, baseline in paired}
-        lengths = panel.lengths
-        for series, score in ((series, score) for series in panel.series for score in SCORES):
-            shared = {
-                "task": panel.task,
-                "train_length": panel.train_length,
-                "label": series.label,
-                "encoding": series.encoding,
-                "variant": series.variant,
-                "score": score,
-                "seeds": len(series.seeds),
-                "solved": len(series.solved_seeds),
-                "reach": series.reach(score),
-            }
-            for length in lengths:
-                if not (found := series.estimate(score, length)):
-                    continue
-                by_seed = series.scores(score, length)
-                cell = {**shared, "length": length, **vars(found), "by_seed": by_seed}
-                baseline = baselines.get(id(series))
-                if baseline and (gap := difference(series, baseline, score, length)):
-                    cell |= {
-                        f"difference_{key}": value for key, value in vars(gap.estimate).items()
-                    }
-                    cell |= {"baseline": baseline.label, "verdict": gap.verdict}
-                yield cell
+        cells: list[dict[str, Any]] = []
+        for panel in self.panels:
+            baselines = dict(pairings(panel, self.baseline)) if self.baseline else {}
+            for series in panel.series:
+                for score in METRICS:
+                    cells += _cells(panel, series, score, baselines.get(series))
+        return cells
 
     def _section(self, panel: Panel, score: str) -> Section:
+        means, differences = tables.score_table(panel, score), None
+        if self.baseline:
+            differences = tables.difference_table(panel, score, self.baseline)
+            if not differences and pairings(panel, self.baseline):
+                unpaired = f"No row here has a single {self.baseline} row to pair with."
+                means = replace(means, notes=[*means.notes, unpaired])
         several = any(len(series.seeds) > 1 for series in panel.series)
-        return Section(
-            panel,
-            score,
-            tables.score_table(panel, score),
-            tables.seed_table(panel, score) if several else None,
-            tables.difference_table(panel, score, self.baseline) if self.baseline else None,
-        )
+        seeds = tables.seed_table(panel, score) if several else None
+        return Section(panel, score, means, seeds, differences)
+
+
+def _cells(
+    panel: Panel, series: Series, score: str, baseline: Series | None
+) -> Iterator[dict[str, Any]]:
+    shared = {
+        "task": panel.task,
+        "train_length": panel.train_length,
+        "label": series.label,
+        "encoding": series.encoding,
+        "variant": series.rows[0].variant,
+        "score": score,
+        "seeds": len(series.seeds),
+        "solved": len(series.solved_seeds),
+        "reach": series.reach(score),
+    }
+    unlike = other_settings(series, baseline) if baseline else None
+    for length in panel.lengths:
+        if not (found := series.estimate(score, length)):
+            continue
+        by_seed = series.scores(score, length)
+        cell = {**shared, "length": length, **vars(found), "by_seed": by_seed}
+        cell["examples"] = series.examples(length, list(by_seed))
+        if baseline and (gap := difference(series, baseline, score, length)):
+            cell |= {f"difference_{key}": value for key, value in vars(gap.estimate).items()}
+            cell |= {"baseline": baseline.label, "verdict": gap.verdict, "other_settings": unlike}
+        yield cell

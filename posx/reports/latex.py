@@ -4,7 +4,8 @@ import unicodedata
 from functools import cache
 
 from posx.reports.document import Document
-from posx.reports.tables import UNSOLVED, Cell, Table, interval_text
+from posx.reports.notes import UNSOLVED
+from posx.reports.tables import Cell, Table, interval_text
 
 _LENGTHS_PER_TABLE = 7
 _ROWS_PER_TABLE = 24

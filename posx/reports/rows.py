@@ -3,39 +3,49 @@
 import csv
 import io
 import json
-from collections.abc import Iterable
+import re
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from posx.config.requests import ScoreRequest
+from posx.config.recipes import recipe_of
+from posx.config.requests import ScoreRequest, Variant
+from posx.config.revisions import Correction, missed_corrections
 from posx.config.text import decode
-from posx.errors import FileError, InputError
+from posx.errors import InputError
+from posx.reports.migration import parse_variant
+from posx.reports.settings import Settings, parsed, training
+from posx.reports.text import plain
 from posx.store import files
-from posx.store.folders import NewerFormat, Results, RunFolder
+from posx.store.folders import NewerFormat, RunFolder
 from posx.store.records import FORMAT_VERSION, RunRecord, Score, check_settings
-from posx.tasks.metrics import EXACT_MATCH
+from posx.tasks.metrics import EXACT_MATCH, METRICS
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 # A spreadsheet runs a cell that starts with one of these, so a quote goes before it.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_FORMULA_STARTS = ("=", "+", "-", "@", "'")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
+# What values of the wrong kind raise, wherever in a stored file they are.
+ODD_VALUES = (ValueError, TypeError, AttributeError, KeyError, RecursionError)
 
 
 class Row(BaseModel):
+    """The released columns keep their places, so a new one goes last."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     run: str
     task: str
     encoding: str
-    variant: str
+    variant: str  # for people to read; `scored_as` is the data
     seed: int
-    train_length: int
-    length: int
-    examples: int
+    train_length: int = Field(ge=1, lt=2**63)
+    length: int = Field(ge=1, lt=2**63)
+    examples: int = Field(ge=1, lt=2**63)
     status: str
     token_accuracy: float | None = Field(None, ge=0, le=1)
     exact_match: float | None = Field(None, ge=0, le=1)
@@ -54,6 +64,17 @@ class Row(BaseModel):
     format_version: int = FORMAT_VERSION
     code: str
     settings: str
+    extension: str | None = None
+    task_options: str = "{}"  # those that were changed for the test, as JSON
+    eval_seed: int = 0
+    score_revision: int = 1
+    outdated: str | None = None  # for readers of the file; reports ask `corrections`
+    weights: str | None = None  # their checksum
+
+    @model_validator(mode="before")
+    @classmethod
+    def _make_text_plain(cls, columns: dict[str, Any]) -> dict[str, Any]:
+        return {key: plain(v) if isinstance(v, str) else v for key, v in columns.items()}
 
     @model_validator(mode="after")
     def _check_consistent(self) -> "Row":
@@ -61,11 +82,78 @@ class Row(BaseModel):
             raise ValueError("a row has scores if and only if its status is ok")
         return self
 
+    @property
+    def scored_as(self) -> Variant:
+        return _variant(self.extension, self.task_options, self.eval_seed)
+
+    @property
+    def training(self) -> Settings:
+        return training(self.settings, self.code)
+
+    @property
+    def recipe(self) -> int:
+        return recipe_of(parsed(self.settings))
+
+    @property
+    def run_key(self) -> tuple[str, str]:
+        """`precision: auto` trains a name in float32 on one machine, and in bf16 on another."""
+        return self.run, self.precision or ""
+
+    @property
+    def was_scored(self) -> bool:
+        return self.status in ("ok", "nonfinite")
+
+    @property
+    def has_weights(self) -> bool:
+        return self.was_scored or self.validation_loss is not None
+
+    @property
+    def decides_solved(self) -> bool:
+        """Whether this is the model as trained, on the task as trained."""
+        return self.length == self.train_length and not (self.extension or self.scored_as.task)
+
+    @property
+    def corrections(self) -> list[Correction]:
+        """The faults of scoring that have been mended since this row was scored."""
+        if not self.was_scored:
+            return []
+        return missed_corrections(self.score_revision, parsed(self.settings), self.scored_as)
+
+    @property
+    def state(self) -> str:
+        """The status, or "outdated" if the model's own scores can't be trusted."""
+        return "outdated" if any(not c.chance_only for c in self.corrections) else self.status
+
 
 @cache
-def parsed(text: str) -> dict[str, Any]:
-    """A row's settings or code. Shared between callers, who must not change it."""
-    return json.loads(text)
+def _variant(extension: str | None, task_options: str, eval_seed: int) -> Variant:
+    return Variant(extension, dict(parsed(task_options)), eval_seed)
+
+
+def variant_columns(variant: Variant) -> dict[str, Any]:
+    return {
+        "variant": str(variant),
+        "extension": variant.extend,
+        "task_options": json.dumps(variant.task),
+        "eval_seed": variant.seed,
+    }
+
+
+def _checked(columns: dict[str, Any]) -> Row:
+    """Reads each column of JSON now, so that an odd value is blamed on its own file."""
+    row = Row.model_validate(columns)
+    check_settings(parsed(row.settings))
+    _ = row.training, row.scored_as
+    faults = "; ".join(correction.fault for correction in row.corrections)
+    return row.model_copy(update={"outdated": faults}) if faults else row
+
+
+def explain(error: Exception) -> str:
+    """One of ODD_VALUES, in a few words."""
+    if not isinstance(error, ValidationError):
+        return plain(f"its settings, code or variant can't be read: {error}")
+    first = error.errors()[0]
+    return ": ".join([*map(str, first["loc"]), first["msg"]])
 
 
 def requested_rows(folder: RunFolder, requests: list[ScoreRequest], reason: str = "") -> list[Row]:
@@ -73,50 +161,10 @@ def requested_rows(folder: RunFolder, requests: list[ScoreRequest], reason: str 
     record = folder.read_record()
     scores, _ = folder.read_scores(record.name)
     stored = {score.request: score for score in scores}
-    return _rows(record, scores, [stored.get(request, request) for request in requests], reason)
+    return run_rows(record, scores, [stored.get(request, request) for request in requests], reason)
 
 
-def folder_rows(results: Results) -> tuple[list[Row], list[str]]:
-    """The rows of every run, and a message for each file that could not be read."""
-    rows, problems = [], []
-    for folder in results.runs():
-        try:
-            record = folder.read_record()
-        except FileError as error:
-            problems.append(str(error))
-            continue
-        scores, unread = folder.read_scores(record.name)
-        problems += unread
-        wanted: list[Score | ScoreRequest] = [*scores]
-        if record.failure or not scores:
-            scoring = record.settings["eval"]
-            wanted += [
-                ScoreRequest(length, scoring["examples"], scoring["seed"])
-                for length in scoring["lengths"]
-            ]
-        rows += _rows(record, scores, wanted)
-    return merge(rows), problems
-
-
-def merge(rows: Iterable[Row]) -> list[Row]:
-    """One row for each run, variant and length: the one with most examples, or else the first.
-
-    A test of N examples is the start of any larger one, so the larger loses nothing.
-    """
-    best: dict[tuple[Any, ...], Row] = {}
-    for row in rows:
-        key = (row.run, row.precision, row.variant != "plain", row.variant, row.length)
-        held = best.setdefault(key, row)
-        if _merit(row) > _merit(held):
-            best[key] = row
-    return [best[key] for key in sorted(best, key=lambda key: (key[0], key[1] or "", *key[2:]))]
-
-
-def _merit(row: Row) -> tuple[bool, int]:
-    return row.chance is not None, row.examples
-
-
-def _rows(
+def run_rows(
     record: RunRecord, scores: list[Score], wanted: list[Score | ScoreRequest], reason: str = ""
 ) -> list[Row]:
     settings, trained, began = record.settings, record.trained, record.provenance
@@ -126,11 +174,12 @@ def _rows(
         "encoding": Path(settings["encoding"]["name"]).stem,
         "seed": settings["seed"],
         "train_length": settings["train"]["length"],
-        "solved": _is_solved(settings["train"]["length"], scores),
-        "label": settings.get("label") or record.encoding_label,
+        "solved": _is_solved(settings, scores),
+        "label": plain(settings.get("label") or "") or record.encoding_label,
         "task_label": record.task_label,
         "validation_loss": trained and trained.validation_loss,
         "train_seconds": trained and trained.seconds,
+        "weights": trained and trained.weights,
         "precision": began and began.precision,
         "provenance": began
         and f"posx {began.posx}, torch {began.torch}, {began.hardware}, threads {began.threads}",
@@ -146,23 +195,28 @@ def _rows(
         missing = {"status": "pending", "reason": f"not {'scored' if trained else 'trained'} yet"}
     rows = []
     for item in wanted:
-        request = item.request if isinstance(item, Score) else item
-        outcome = vars(item) if isinstance(item, Score) else missing
-        variant = str(request.variant)
-        examples = item.examples if isinstance(item, Score) else request.most_examples
-        asked = {"variant": variant, "length": request.length, "examples": examples}
+        if isinstance(item, Score):
+            request, outcome = item.request, {**vars(item), "score_revision": item.revision}
+        else:
+            request, outcome = item, {**missing, "examples": item.most_examples}
+        asked = {**variant_columns(request.variant), "length": request.length}
         note = None if request.extend else record.note or None
-        rows.append(Row.model_validate({**outcome, **shared, **asked, "note": note}))
+        rows.append(_checked({**outcome, **shared, **asked, "note": note}))
     return rows
 
 
-def _is_solved(train_length: int, scores: list[Score]) -> bool:
+def _is_solved(settings: dict[str, Any], scores: list[Score]) -> bool:
+    def merit(score: Score) -> tuple[bool, int, int]:
+        missed = missed_corrections(score.revision, settings, score.request.variant)
+        return not missed, -score.request.seed, score.examples
+
     own = [
         score
         for score in scores
-        if score.request.length == train_length and not (score.request.extend or score.request.task)
+        if score.request.length == settings["train"]["length"]
+        and not (score.request.extend or score.request.task)
     ]
-    best = max(own, key=lambda s: (-s.request.seed, s.examples), default=None)
+    best = max(own, key=merit, default=None)
     return best is not None and EXACT_MATCH.holds(best.exact_match or 0)
 
 
@@ -186,26 +240,18 @@ def to_frame(rows: list[Row]) -> "DataFrame":
     import pandas as pd
 
     frame = pd.DataFrame([vars(row) for row in rows], columns=list(Row.model_fields))
-    return frame.astype({"token_accuracy": float, "exact_match": float})
+    return frame.astype(dict.fromkeys(METRICS, float))
 
 
-def _csv_reader(path: Path) -> "csv.DictReader[str]":
+def csv_reader(path: Path) -> "csv.DictReader[str]":
     """Also as a spreadsheet saves it again, with semicolons or tabs."""
     text = decode(files.read_bytes(path), path)
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
     return csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
 
 
-def runs_in_csv(path: Path) -> set[str]:
-    """A file that is not posx's counts as one unknown run."""
-    try:
-        return {line["run"] for line in _csv_reader(path) if line["run"]}
-    except (csv.Error, KeyError, InputError):
-        return {"unknown"}
-
-
 def read_csv(path: Path) -> list[Row]:
-    reader = _csv_reader(path)
+    reader = csv_reader(path)
     rows = []
     try:
         for line in reader:
@@ -217,18 +263,23 @@ def read_csv(path: Path) -> list[Row]:
     return rows
 
 
-def _read_row(fields: dict[str, str], where: str) -> Row:
+_DECIMAL_COLUMNS = [
+    key for key, spec in Row.model_fields.items() if spec.annotation == float | None
+]
+
+
+def _read_row(fields: dict[str, Any], where: str) -> Row:
     version = fields.get("format_version", "")
-    if version.isdigit() and int(version) > FORMAT_VERSION:
+    if version.isdecimal() and int(version) > FORMAT_VERSION:
         raise NewerFormat(f"{where}: this row has format {version}; upgrade posx to read it")
+    for key in _DECIMAL_COLUMNS:
+        if _DECIMAL_COMMA.fullmatch(fields.get(key, "")):
+            fields[key] = fields[key].replace(",", ".")
     try:
-        row = Row.model_validate(fields)
-        check_settings(parsed(row.settings))
-        dict(parsed(row.code))
-    except ValidationError as error:
-        first = error.errors()[0]
-        column = ".".join(map(str, first["loc"]))
-        raise InputError(f"{where}: not a row of posx's: {column}: {first['msg']}") from error
-    except (ValueError, TypeError, AttributeError) as error:
-        raise InputError(f"{where}: the settings or code column is damaged: {error}") from error
-    return row
+        # By the columns, not by format_version: that is the run's, and stays 1 in a new file.
+        if "task_options" not in fields and {"variant", "settings"} <= fields.keys():
+            task = check_settings(parsed(fields["settings"]))["task"]
+            fields |= variant_columns(parse_variant(fields["variant"], task))
+        return _checked(fields)
+    except ODD_VALUES as error:
+        raise InputError(f"{where}: not a row of posx's: {explain(error)}") from error

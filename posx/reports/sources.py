@@ -1,51 +1,85 @@
 """Reading rows and training curves from results folders and CSV files."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
+from posx.config.plugins import RUN_RECORD
+from posx.config.requests import ScoreRequest
 from posx.errors import FileError, InputError, warn
-from posx.reports.rows import Row, folder_rows, merge, read_csv
-from posx.store.folders import Results
-from posx.store.records import CurvePoint
+from posx.reports.merging import merge, same_weights
+from posx.reports.outputs import own_path
+from posx.reports.rows import ODD_VALUES, Row, explain, read_csv, run_rows
+from posx.reports.text import plain
+from posx.store import files
+from posx.store.folders import Results, RunFolder
+from posx.store.records import RunRecord, Score
+
+Point = TypeVar("Point")
+Curves = dict[tuple[str, str], list[Point]]  # by `Row.run_key`
 
 
-def read_sources(paths: list[Path]) -> tuple[list[Row], list[str]]:
-    """The rows, with a run that several sources hold counted once, and any unreadable files."""
-    rows: list[Row] = []
-    problems: list[str] = []
+@dataclass
+class Sources:
+    rows: list[Row] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # files that could not be read
+    folders: list[tuple[RunFolder, Row]] = field(default_factory=list)  # each with one of its rows
+
+    def curves(self, rows: list[Row], read: Callable[[RunFolder], list[Point]]) -> Curves[Point]:
+        """Those of the very weights that these rows scored."""
+        shown = {row.run_key: row for row in rows}
+        curves: Curves[Point] = {}
+        for folder, own in self.folders:
+            if own.run_key in shown and same_weights(own, shown[own.run_key]):
+                try:
+                    curves[own.run_key] = curves.get(own.run_key) or read(folder)
+                except FileError as error:
+                    warn(plain(str(error)))
+        return curves
+
+
+def read_sources(paths: list[Path]) -> Sources:
+    """A run that several sources hold counts once."""
+    found = Sources()
     for path in paths:
-        if Results(path).runs():
-            found, unread = folder_rows(Results(path))
-            rows += found
-            problems += unread
-        elif (table := path / "results.csv" if path.is_dir() else path).is_file():
-            rows += read_csv(table)
+        if folders := Results(path).runs():
+            for folder in folders:
+                _add_run(found, folder)
+        elif (table := own_path(path, "results.csv") if path.is_dir() else path).is_file():
+            found.rows += read_csv(table)
+        elif (path / "results.csv").is_file():
+            found.rows += read_csv(path / "results.csv")  # to say why it is not posx's
         else:
             raise InputError(
                 f"there are no runs or results.csv in {path}; "
                 "run `posx train` or `posx sweep` first, or name another folder"
             )
-    if len(paths) > 1:
-        _warn_of_disagreement(rows)
-    return merge(rows), problems
+    return Sources(merge(found.rows), [plain(problem) for problem in found.problems], found.folders)
 
 
-def read_curves(paths: list[Path], names: set[str]) -> dict[str, list[CurvePoint]]:
-    curves: dict[str, list[CurvePoint]] = {}
-    for folder in (folder for path in paths for folder in Results(path).runs()):
-        if folder.path.name in names:
-            try:
-                curves.setdefault(folder.path.name, folder.read_curve())
-            except FileError as error:
-                warn(str(error))
-    return curves
+def _add_run(found: Sources, folder: RunFolder) -> None:
+    try:
+        record = folder.read_record()
+        scores, unread = folder.read_scores(record.name)
+        found.problems += unread
+        rows = run_rows(record, scores, [*scores, *_unscored(record, scores)])
+    except FileError as error:
+        found.problems.append(str(error))
+    except ODD_VALUES as error:
+        found.problems.append(str(files.damaged(folder.path / RUN_RECORD, explain(error))))
+    else:
+        found.rows += rows
+        found.folders.append((folder, rows[0]))
 
 
-def _warn_of_disagreement(rows: list[Row]) -> None:
-    first: dict[tuple[object, ...], Row] = {}
-    for row in rows:
-        if row.status == "ok":
-            held = first.setdefault(
-                (row.run, row.precision, row.variant, row.length, row.examples), row
-            )
-            if held.token_accuracy != row.token_accuracy:
-                warn(f"{row.run} has other scores in a later source; the first source's are used")
+def _unscored(record: RunRecord, scores: list[Score]) -> list[ScoreRequest]:
+    """What to list as missing. `posx train` scores only the training length, which is no lack."""
+    scoring, trained_at = record.settings["eval"], record.settings["train"]["length"]
+    lengths = [trained_at, *scoring["lengths"]]
+    if scores and not record.failure:
+        plain_lengths = {
+            s.request.length for s in scores if not (s.request.extend or s.request.task)
+        }
+        lengths = [] if trained_at in plain_lengths else [trained_at]
+    return [ScoreRequest(length, scoring["examples"], scoring["seed"]) for length in lengths]

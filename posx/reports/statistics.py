@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from posx.tasks.metrics import EXACT_MATCH
+from posx.tasks.metrics import EXACT_MATCH, Metric
 
 _Z = 1.959963984540054
 
@@ -17,31 +17,37 @@ class Estimate:
     high: float | None
 
 
-def estimate(scores: Sequence[float], examples: int) -> Estimate:
-    """Student's 95% interval over seeds, within 0..1.
+def estimate(scores: Sequence[float], examples: int, metric: Metric = EXACT_MATCH) -> Estimate:
+    """Student's 95% interval over seeds, within the metric's bounds.
 
-    Seeds that agree would give it no width, so it is widened to at least Wilson's interval for the
-    test examples. All seeds share those, so they count once.
+    Seeds that agree would give it no width, so for a share of examples it is widened to at least
+    Wilson's interval. All seeds share the test examples, so those count once.
     """
     mean = math.fsum(scores) / len(scores)
     if len(scores) < 2:
         return Estimate(mean, None, None)
-    half = _t_half_width(scores)
-    low, high = wilson(mean, examples)
-    return Estimate(mean, max(0, min(low, mean - half)), min(1, max(high, mean + half)))
+    half, (least, most) = _t_half_width(scores), metric.bounds
+    low, high = _over_examples(mean, examples, metric)
+    return Estimate(mean, max(least, min(low, mean - half)), min(most, max(high, mean + half)))
 
 
-def paired_difference(ours: Sequence[float], theirs: Sequence[float], examples: int) -> Estimate:
-    """The paired t interval within -1..1, widened likewise to at least Newcombe's."""
+def paired_difference(
+    ours: Sequence[float], theirs: Sequence[float], examples: int, metric: Metric = EXACT_MATCH
+) -> Estimate:
+    """The paired t interval, widened likewise to at least Newcombe's."""
     differences = [a - b for a, b in zip(ours, theirs, strict=True)]
     mean = math.fsum(differences) / len(differences)
     if len(differences) < 2:
         return Estimate(mean, None, None)
-    half = _t_half_width(differences)
+    half, span = _t_half_width(differences), metric.bounds[1] - metric.bounds[0]
     a, b = math.fsum(ours) / len(ours), math.fsum(theirs) / len(theirs)
-    (a_low, a_high), (b_low, b_high) = wilson(a, examples), wilson(b, examples)
+    (a_low, a_high), (b_low, b_high) = (_over_examples(x, examples, metric) for x in (a, b))
     below, above = math.hypot(a - a_low, b_high - b), math.hypot(a_high - a, b - b_low)
-    return Estimate(mean, max(-1, mean - max(half, below)), min(1, mean + max(half, above)))
+    return Estimate(mean, max(-span, mean - max(half, below)), min(span, mean + max(half, above)))
+
+
+def _over_examples(score: float, examples: int, metric: Metric) -> tuple[float, float]:
+    return wilson(score, examples) if metric.bounds == (0, 1) else (score, score)
 
 
 def wilson(share: float, trials: int) -> tuple[float, float]:
@@ -51,11 +57,13 @@ def wilson(share: float, trials: int) -> tuple[float, float]:
     return max(0, min(share, centre - half)), min(1, max(share, centre + half))
 
 
-def reach(scores: dict[int, float | None], train_length: int) -> int | None:
+def reach(
+    scores: dict[int, float | None], train_length: int, metric: Metric = EXACT_MATCH
+) -> int | None:
     """The longest tested length up to which the score holds, starting from the training length."""
     held = None
     for length in sorted(length for length in scores if length >= train_length):
-        if (scores[length] or 0) < EXACT_MATCH.learned_at - 1e-12:
+        if (score := scores[length]) is None or not metric.holds(score):
             break
         held = length
     return held

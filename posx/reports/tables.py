@@ -3,14 +3,17 @@
 import math
 from dataclasses import dataclass, field
 
-from posx.reports.comparison import difference, pairings
+from posx.config.requests import PLAIN
+from posx.reports import notes
+from posx.reports.choices import Choice
+from posx.reports.comparison import difference, other_settings, pairings
+from posx.reports.notes import UNSOLVED
 from posx.reports.rows import Row
-from posx.reports.selection import Choice
-from posx.reports.series import SCORES, Panel, Series
-from posx.reports.statistics import Estimate, missable_share
-from posx.tasks.metrics import EXACT_MATCH
+from posx.reports.series import Panel, Series
+from posx.reports.statistics import Estimate
+from posx.reports.text import plain
+from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
 
-UNSOLVED = "†"
 NOTHING = "-"
 
 
@@ -18,9 +21,10 @@ NOTHING = "-"
 class Cell:
     text: str
     interval: tuple[float, float] | None = None
-    seeds: dict[int, float] = field(default_factory=dict)
+    seeds: list[float] = field(default_factory=list)  # each seed's shade
     remark: str = ""
-    shade: float | None = None  # the score, for formats that colour it
+    shade: float | None = None  # how good the score is, from 0 to 1, for formats that colour it
+    learned: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,16 +56,12 @@ class Table:
         return parts
 
 
-def number(score: float) -> str:
-    """Rounding never makes a score look perfect, or look solved."""
-    ceiling = (
-        1
-        if score >= 1
-        else 0.999
-        if score >= EXACT_MATCH.learned_at - 1e-12
-        else EXACT_MATCH.learned_at - 0.001
-    )
-    return f"{min(score, ceiling):.3f}"
+def number(score: float, metric: Metric = EXACT_MATCH) -> str:
+    """Rounding never makes a score look perfect, or look learned."""
+    shown, perfect = round(score, 3), metric.bounds[metric.higher_is_better]
+    if shown == perfect != score or (metric.holds(shown) and not metric.holds(score)):
+        shown += -0.001 if metric.higher_is_better else 0.001
+    return f"{shown:.3f}"
 
 
 def rounded_outwards(interval: tuple[float, float]) -> tuple[float, float]:
@@ -85,7 +85,9 @@ def score_table(panel: Panel, score: str) -> Table:
             rows.append(_score_row(series.only_solved(), panel, score))
     rows += _chance_rows(panel, score)
     header = ["encoding", *_length_headers(panel), "solved", "reach"]
-    return Table(f"{panel.title}: {SCORES[score]}", header, rows, _notes(panel), trailing=2)
+    return Table(
+        f"{panel.title}: {METRICS[score].title}", header, rows, notes.under_table(panel), trailing=2
+    )
 
 
 def seed_table(panel: Panel, score: str) -> Table:
@@ -94,70 +96,54 @@ def seed_table(panel: Panel, score: str) -> Table:
         found = {(row.seed, row.length): row for row in series.rows}
         for seed in series.seeds:
             flag = f" {UNSOLVED}" if seed in series.unsolved_seeds else ""
-            cells = [_seed_cell(found.get((seed, length)), score) for length in panel.lengths]
+            cells = [
+                _seed_cell(found.get((seed, length)), METRICS[score]) for length in panel.lengths
+            ]
             rows.append([Cell(f"{series.label}, seed {seed}{flag}"), *cells])
     header = ["run", *_length_headers(panel)]
-    return Table(f"{panel.title}: {SCORES[score]} of each seed", header, rows)
+    return Table(f"{panel.title}: {METRICS[score].title} of each seed", header, rows)
 
 
-def difference_table(panel: Panel, score: str, name: str) -> Table:
-    rows, notes = [], []
+def difference_table(panel: Panel, score: str, name: str) -> Table | None:
+    """None if no row of the panel has a baseline."""
+    rows, remarks = [], []
     for series, baseline in pairings(panel, name):
         if baseline is None:
-            notes.append(f"{series.label} has no single {name} row to pair with.")
+            remarks.append(f"{series.label} has no single {name} row to pair with.")
             continue
-        cells = []
-        for length in panel.lengths:
-            found = difference(series, baseline, score, length)
-            if found is None:
-                cells.append(Cell(NOTHING))
-            else:
-                text = f"{found.estimate.mean:+.3f}"
-                cells.append(Cell(text, _interval(found.estimate), remark=found.verdict))
-        pairs = len(set(series.seeds) & set(baseline.seeds))
-        flag = unsolved_flag(series) or unsolved_flag(baseline)
-        rows.append([Cell(series.label + flag), *cells, Cell(str(pairs))])
-    notes.append(
+        rows.append(_difference_row(series, baseline, panel, score))
+        if unlike := other_settings(series, baseline):
+            remarks.append(f"{series.label} was not trained as its baseline was: {unlike}.")
+        if name.strip().lower() not in (baseline.name.lower(), baseline.label.lower()):
+            remarks.append(f"The baseline is {baseline.name}.")
+    remarks.append(
         'Paired by seed. "can\'t tell": the 95% interval includes 0, or there is one seed.'
     )
-    title = f"{panel.title}: {SCORES[score]} minus {name}'s"
-    return Table(title, ["encoding", *_length_headers(panel), "seeds"], rows, notes, trailing=1)
+    title = f"{panel.title}: {METRICS[score].title} minus {name}'s"
+    header = ["encoding", *_length_headers(panel), "seeds"]
+    return Table(title, header, rows, list(dict.fromkeys(remarks)), trailing=1) if rows else None
 
 
 def choice_table(choices: list[Choice]) -> Table:
-    rows = []
+    rows, remarks, key = [], [], choices[0].key
+    several_lengths = len({choice.train_length for choice in choices}) > 1
     for choice in choices:
-        losses = "; ".join(
-            f"{value}: {'diverged' if loss is None else f'{loss:.4g}'}"
-            for value, loss in choice.losses.items()
+        losses = [
+            *(f"{v}: {'diverged' if x is None else f'{x:.4g}'}" for v, x in choice.losses.items()),
+            *(f"{value}: unfinished" for value in choice.unfinished),
+        ]
+        task = (
+            f"{choice.task}, trained at {choice.train_length}" if several_lengths else choice.task
         )
-        rows.append([Cell(f"{choice.task}: {choice.label}"), Cell(choice.chosen), Cell(losses)])
-    key = choices[0].key
+        chosen = Cell(choice.chosen, remark="edge" if choice.at_edge else "")
+        rows.append([Cell(f"{task}: {choice.label}"), chosen, Cell("; ".join(losses))])
+        if choice.followers:
+            remarks.append(f"For {choice.label}, {', '.join(choice.followers)} changes with {key}.")
+    if any(choice.at_edge for choice in choices):
+        remarks.append('"edge": the lowest or highest value tried, so a better may lie beyond it.')
     title = f"{key}, chosen by validation loss at the training length"
-    return Table(title, ["encoding", key, "validation loss by value"], rows, trailing=1)
-
-
-def failures(rows: list[Row]) -> list[str]:
-    lines = [f"{row.run}: {row.status}: {row.reason}" for row in rows if row.status != "ok"]
-    return list(dict.fromkeys(lines))
-
-
-def legend(panels: list[Panel]) -> list[str]:
-    """How to read all of the tables."""
-    lines = [
-        f"* is the training length. A seed is solved if its exact match there is "
-        f"{EXACT_MATCH.learned_at} or more; {UNSOLVED} flags a row with an unsolved seed. Reach is the "
-        f"longest tested length up to which the mean stays at {EXACT_MATCH.learned_at} or more."
-    ]
-    counts = {len(series.seeds) for panel in panels for series in panel.series}
-    if several := counts - {1}:
-        lines.append(
-            f"Cells give the mean and a 95% interval over seeds. {min(several)} seeds can miss "
-            f"an outcome that {missable_share(min(several)):.0%} of all seeds have."
-        )
-    if 1 in counts:
-        lines.append("One seed shows no spread, so it gets no interval.")
-    return lines
+    header = ["encoding", key, "validation loss by value"]
+    return Table(title, header, rows, list(dict.fromkeys(remarks)), trailing=1)
 
 
 def _length_headers(panel: Panel) -> list[str]:
@@ -168,17 +154,31 @@ def _interval(found: Estimate) -> tuple[float, float] | None:
     return None if found.low is None or found.high is None else (found.low, found.high)
 
 
+def _shade(score: float, metric: Metric) -> float:
+    least, most = metric.bounds
+    share = (score - least) / (most - least) if math.isfinite(most - least) else 0.5
+    return min(1, max(0, share if metric.higher_is_better else 1 - share))
+
+
 def _score_row(series: Series, panel: Panel, score: str) -> list[Cell]:
-    cells = []
+    cells, metric = [], METRICS[score]
     for length in panel.lengths:
         found, scores = series.estimate(score, length), series.scores(score, length)
         if found is None:
             cells.append(
-                _seed_cell(next((r for r in series.rows if r.length == length), None), score)
+                _seed_cell(next((r for r in series.rows if r.length == length), None), metric)
             )
             continue
-        remark = f"n={len(scores)}" if len(scores) < len(series.seeds) else ""
-        cells.append(Cell(number(found.mean), _interval(found), scores, remark, found.mean))
+        cells.append(
+            Cell(
+                number(found.mean, metric),
+                _interval(found),
+                [_shade(value, metric) for value in scores.values()],
+                f"n={len(scores)}" if len(scores) < len(series.seeds) else "",
+                _shade(found.mean, metric),
+                metric.holds(found.mean),
+            )
+        )
     return [
         Cell(series.label + unsolved_flag(series)),
         *cells,
@@ -187,27 +187,42 @@ def _score_row(series: Series, panel: Panel, score: str) -> list[Cell]:
     ]
 
 
-def _seed_cell(row: Row | None, score: str) -> Cell:
-    if row is None or row.status != "ok":
-        return Cell(row.status if row else NOTHING)
-    return Cell(number(getattr(row, score)), shade=getattr(row, score))
+def _seed_cell(row: Row | None, metric: Metric) -> Cell:
+    if row is None or row.state != "ok":
+        return Cell(row.state if row else NOTHING)
+    if (score := getattr(row, metric.key)) is None:
+        return Cell(NOTHING)
+    return Cell(number(score, metric), shade=_shade(score, metric), learned=metric.holds(score))
+
+
+def _difference_row(series: Series, baseline: Series, panel: Panel, score: str) -> list[Cell]:
+    gaps = [difference(series, baseline, score, length) for length in panel.lengths]
+    paired = {seed for gap in gaps if gap for seed in gap.by_seed}
+    cells = []
+    for gap in gaps:
+        if gap is None:
+            cells.append(Cell(NOTHING))
+            continue
+        fewer = f", n={len(gap.by_seed)}" if len(gap.by_seed) < len(paired) else ""
+        text = f"{gap.estimate.mean:+.3f}"
+        cells.append(Cell(text, _interval(gap.estimate), remark=gap.verdict + fewer))
+    flag = unsolved_flag(series) or unsolved_flag(baseline)
+    return [Cell(series.label + flag), *cells, Cell(str(len(paired)))]
 
 
 def _chance_rows(panel: Panel, score: str) -> list[list[Cell]]:
-    rows, plain = [], panel.chance(score)
-    for variant in dict.fromkeys(["plain", *(series.variant for series in panel.series)]):
-        levels = panel.chance(score, variant)
-        texts = {length: f"{level:.3f}" for length, level in levels.items()}
-        same = all(length in plain and f"{plain[length]:.3f}" == texts[length] for length in texts)
-        if texts and (variant == "plain" or not same):
-            label = "chance" if variant == "plain" else f"chance + {variant}"
+    """One for the plain test, and one for each other test whose levels differ from it."""
+    rows = []
+    usual: dict[int, str] = {}
+    for test in panel.tests:
+        texts = {
+            length: "outdated" if level is None else f"{level:.3f}"
+            for length, level in panel.chance(score, test).items()
+        }
+        if texts and (test == PLAIN or not texts.items() <= usual.items()):
+            label = "chance" if test == PLAIN else plain(f"chance + {test}")
             cells = [Cell(texts.get(length, NOTHING)) for length in panel.lengths]
             rows.append([Cell(label), *cells, Cell(""), Cell("")])
+        if test == PLAIN:
+            usual = texts
     return rows
-
-
-def _notes(panel: Panel) -> list[str]:
-    counts = sorted({row.examples for row in panel.rows})
-    span = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
-    own = dict.fromkeys(f"{row.encoding}: {row.note}." for row in panel.rows if row.note)
-    return [f"{span} examples at each length.", *own]

@@ -15,7 +15,6 @@ from rich.text import Text
 
 from posx.reports.document import Document
 from posx.reports.tables import Cell, Table, rounded_outwards
-from posx.tasks.metrics import EXACT_MATCH
 
 _BARS = "▁▂▃▄▅▆▇█"
 _BARS_PER_LINE = 7
@@ -30,7 +29,7 @@ def show(document: Document, console: Console, with_seeds: bool = False) -> None
     tables = [table for section in document.sections for table in section.tables(with_seeds)]
     for table in filter(None, [document.choice_table, *tables]):
         for part in _fitted(table, console.width):
-            console.print(Text(_printable(part.title), style="bold"))
+            console.print(Text(part.title, style="bold"))
             console.print(Segments(_laid_out(part, console.width)), end="", crop=False)
             console.print(
                 Text(" ".join(part.notes), style="dim"), end="\n\n" if part.notes else "\n"
@@ -40,7 +39,7 @@ def show(document: Document, console: Console, with_seeds: bool = False) -> None
         legend.append("Each bar is a seed; `posx report --seeds` prints them as numbers.")
     console.print(Text(" ".join(legend), style="dim"))
     for line in document.troubles:
-        console.print(Text(_printable(line), style="red"), soft_wrap=True)
+        console.print(Text(line, style="red"), soft_wrap=True)
 
 
 def _fitted(table: Table, width: int) -> list[Table]:
@@ -82,19 +81,18 @@ def _laid_out(table: Table, width: int) -> list[Segment]:
     add([[(title, _BOLD)] for title in table.header])
     segments += [Segment("─" * (sum(widths) + gap * (len(widths) - 1))), Segment.line()]
     for label, *cells in table.rows:
-        wrapped = textwrap.wrap(_printable(label.text), widths[0])
+        wrapped = textwrap.wrap(label.text, widths[0])
         pieces = [piece for line in wrapped for piece in chop_cells(line, widths[0])]
         add([[(piece, None) for piece in pieces], *map(_lines, cells)])
     return segments
 
 
 def _lines(cell: Cell) -> Lines:
-    good = cell.shade is not None and cell.shade >= EXACT_MATCH.learned_at
-    lines: Lines = [(cell.text, _GREEN if good else None)]
+    lines: Lines = [(cell.text, _GREEN if cell.learned else None)]
     if cell.interval:
         lines.append((",".join(map(_short, rounded_outwards(cell.interval))), _DIM))
     if len(cell.seeds) > 1:
-        bars = "".join(_BARS[int(score * (len(_BARS) - 1) + 0.5)] for score in cell.seeds.values())
+        bars = "".join(_BARS[int(shade * (len(_BARS) - 1) + 0.5)] for shade in cell.seeds)
         starts = range(0, len(bars), _BARS_PER_LINE)
         lines += [(bars[start : start + _BARS_PER_LINE], _CYAN) for start in starts]
     if cell.remark:
@@ -103,8 +101,8 @@ def _lines(cell: Cell) -> Lines:
 
 
 def _short(bound: float) -> str:
-    return str(int(bound)) if bound == int(bound) else f"{bound:.2f}".replace("0.", ".")
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
+    return (
+        str(int(bound))
+        if bound == int(bound)
+        else f"{bound:.2f}".removeprefix("0").replace("-0.", "-.")
+    )

@@ -81,7 +81,7 @@ def test_best_follows_validation_loss_and_never_a_test_score(cli, add_run):
         "rope, train.lr=2": 0.1,
     }
     text = cli("report", "--best", "train.lr", "--format", "md", "--tables-only").out
-    assert "| copy: rope | 2 | 1: 0.5; 2: 0.2 |" in text and "2: diverged" in text
+    assert "| copy: rope | 2 edge | 1: 0.5; 2: 0.2 |" in text and "2: diverged" in text
 
 
 def test_a_filter_narrows_the_tables_and_loses_no_row(cli, add_run):
