@@ -1,4 +1,5 @@
-# A few minutes on a laptop: the six encodings on recall, 1 seed
+# A minute or two on a laptop: six encodings on recall, 1 seed
+recipe: 2
 task: recall
 train: {length: 64}
 eval: {lengths: [64, 128, 256, 512, 1024], examples: 128}

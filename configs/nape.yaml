@@ -1,5 +1,6 @@
 # ALiBi on half of the heads and nothing on the rest, on copy
+recipe: 2
 encoding: nape
 task: copy
 seed: 0
-# Every other key has a default: the recipe that all encodings share. docs/configs.md lists them.
+# Every other key takes its value from the recipe. docs/configs.md lists them.

@@ -1,5 +1,6 @@
 # RoPE on half of each head, on copy
+recipe: 2
 encoding: {name: rope, fraction: 0.5}
 task: copy
 seed: 0
-# Every other key has a default: the recipe that all encodings share. docs/configs.md lists them.
+# Every other key takes its value from the recipe. docs/configs.md lists them.

@@ -1,6 +1,7 @@
-# The main table's encodings under a second recipe: queries and keys normalised, 1 seed
+# The main table's encodings with normalised queries and keys, 1 seed
+recipe: 2
 model: {qk_norm: true}
-eval: {lengths: [64, 128, 256, 512, 1024], examples: 256}
+eval: {lengths: [64, 128, 256, 512, 1024]}
 grid:
   task: [copy, recall]
   encoding: [sinusoidal, learned, shaw, t5, rope, alibi]

@@ -1,6 +1,7 @@
 # The main table: six encodings and the control, on copy and recall, 3 seeds
+recipe: 2
 train: {length: 64}
-eval: {lengths: [64, 128, 256, 512, 1024, 2048, 4096], examples: 256}
+eval: {lengths: [64, 128, 256, 512, 1024, 2048, 4096]}
 grid:
   seed: [0, 1, 2]
   task: [copy, recall]

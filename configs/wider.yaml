@@ -1,5 +1,6 @@
 # The other encodings and the extensions on copy and recall, and the six on the other tasks
-eval: {lengths: [64, 128, 256, 512, 1024], examples: 256}
+recipe: 2
+eval: {lengths: [64, 128, 256, 512, 1024]}
 grid:
   - task: [copy, recall]
     encoding: [rope]

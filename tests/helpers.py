@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import posx
+from posx.training.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parent.parent
 SIX = ["sinusoidal", "learned", "shaw", "t5", "rope", "alibi"]
@@ -82,6 +84,18 @@ def wait_for(condition, seconds=90):
         assert time.monotonic() < deadline, Path("log").exists() and Path("log").read_text()
         time.sleep(0.01)
     return found
+
+
+def interrupt_at(monkeypatch, step, number=signal.SIGINT):
+    """Signal this process as soon as any run has taken this step."""
+    review = Trainer.review
+
+    def then_signal(trainer, progress):
+        if trainer.step == step:
+            signal.raise_signal(number)
+        review(trainer, progress)
+
+    monkeypatch.setattr(Trainer, "review", then_signal)
 
 
 def checkpoints(out="results"):

@@ -39,7 +39,7 @@ def test_each_encoding_and_task_keeps_its_run_name(cli):
 
 @pytest.mark.parametrize(("preset", "digest"), pinned("presets").items())
 def test_each_preset_keeps_its_runs(cli, preset, digest):
-    names = " ".join(sorted(states(cli, preset)))
+    names = " ".join(sorted(states(cli, preset, "--set", "recipe=1")))
     assert hashlib.sha256(names.encode()).hexdigest()[:16] == digest
 
 

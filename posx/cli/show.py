@@ -89,13 +89,14 @@ def _print_order(found: dict[str, Any]) -> None:
 def _print_run(found: dict[str, Any]) -> None:
     from rich.text import Text
 
-    from posx.diagnostics.diagnosis_figures import PROBES
+    from posx.diagnostics.probes import LABELS
 
     console, example = stdout_console(), found["example"]
     print(f"{found['run']}: trained at {found['train_length']}, examined at {found['length']}\n")
     print("Token accuracy, with one change at a time:")
     for name, accuracy in found["probes"].items():
-        print(f"  {PROBES[name]:<42} {accuracy:.3f}")
+        why_not = found["not_applicable"].get(name)
+        print(f"  {LABELS[name]:<42} {f'no test: {why_not}' if why_not else f'{accuracy:.3f}'}")
     entropy = ", ".join(f"{nats:.2f} at {length}" for length, nats in found["entropy"].items())
     console.print(f"Mean attention entropy, in nats: {entropy}")
     print(f"Largest drift with position of a head's score at distance 1: {found['drift']:.3f}\n")

@@ -21,6 +21,7 @@ from posx.model.building import new_encoding, new_model, seeded
 from posx.model.reference import attend_plainly, open_block
 
 _TOLERANCE = 2e-4  # of the largest value compared
+_BF16_TOLERANCE = 0.02  # of the logits' norm; rounding alone moves them by about 0.003
 _LENGTHS = (1, 7, 33, 129)
 _LONG_LENGTH = 4096
 _FAR_POSITION = 2**17
@@ -74,7 +75,7 @@ def run_checks(config: Config, device: torch.device) -> list[Finding]:
                 passed, detail = True, check(_Subject(config, device)) or ""
         except Broken as fault:
             passed, detail = False, str(fault)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             passed, detail = False, describe_error(error)
         findings.append(Finding(config.encoding.label, name, passed, detail))
     return findings
@@ -188,6 +189,29 @@ def _finite(subject: _Subject) -> None:
             require_finite(parameter.grad, "in a gradient under bf16 autocast")
 
 
+def _close_in_bf16(subject: _Subject) -> None:
+    """Past 256, bf16 can't tell neighbouring positions apart, so they must stay in float32."""
+    tokens = subject.tokens(600, count=1)
+    with torch.no_grad():
+        exact = subject.model(tokens)[:, 256:]
+        with devices.autocast("bf16", subject.device):
+            rounded = subject.model(tokens)[:, 256:].float()
+    if not (gap := ((rounded - exact).norm() / exact.norm()).item()) <= _BF16_TOLERANCE:
+        raise Broken(
+            f"bf16 autocast moves the logits by {gap:.1%}; keep positions and angles in float32"
+        )
+
+
+def _extensions_take_effect(subject: _Subject) -> None:
+    config, length = subject.config, 4 * subject.config.train.length
+    tokens, stretched = subject.tokens(length), deepcopy(subject.model)
+    for method in subject.encoding.applicable_extensions(config.encoding.options):
+        stretched.encoding = subject.encoding.extended(method, length)
+        with torch.no_grad():
+            if torch.equal(stretched(tokens), subject.model(tokens)):
+                raise Broken(f"it lists the extension {method}, which changes no logit")
+
+
 def _save_and_load(subject: _Subject) -> None:
     config, tokens = subject.config, subject.tokens(2 * subject.config.train.length)
     state = {
@@ -246,4 +270,6 @@ CHECKS: dict[str, Callable[[_Subject], str | None]] = {
     "save/load": _save_and_load,
     "shift": _relative_or_absolute,
     "learned": _fixed_or_learned,
+    "bf16": _close_in_bf16,
+    "extend": _extensions_take_effect,
 }

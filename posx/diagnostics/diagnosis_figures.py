@@ -10,14 +10,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from posx.diagnostics.diagnosis import Diagnosis
+from posx.diagnostics.probes import LABELS
 from posx.reports.figures import COLOURS, log_lengths
 
-PROBES = {
-    "short": "short example, as in training",
-    "shifted": "short, at the long one's last positions",
-    "stretched": "short, with its answers that far back",
-    "long": "long example",
-}
 _BINS = 16
 
 
@@ -44,8 +39,8 @@ def attention_figure(maps: dict[int, Tensor], title: str, train_length: int) -> 
 
 
 def diagnosis_figure(diagnosis: Diagnosis, title: str, train_length: int) -> Figure:
-    figure = Figure((12.5, 6.8), layout="constrained")
-    figure.suptitle(f"{title}\n{diagnosis.verdict}")
+    figure = Figure((12.5, 7.4), layout="constrained")
+    figure.suptitle(f"{title}\n{textwrap.fill(diagnosis.verdict.text, 150)}")
     grid = figure.subplot_mosaic("PPPDDD;CCEESS")
     shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(diagnosis.ladder)))
     for rung, shade in zip(diagnosis.ladder, shades, strict=True):
@@ -61,7 +56,7 @@ def diagnosis_figure(diagnosis: Diagnosis, title: str, train_length: int) -> Fig
         grid["D"].set_title("Accuracy by distance: the task defines no `source`")
     _draw_probes(grid["C"], diagnosis)
     _draw_entropy(grid["E"], diagnosis, train_length)
-    _draw_heads(grid["S"], diagnosis.shifts, diagnosis.drift - diagnosis.drift[0])
+    _draw_heads(grid["S"], diagnosis.shifts, diagnosis.drift)
     grid["S"].set(title="Drift of the score at distance 1", ylabel="change in mean score")
     grid["S"].set_xlabel("position at which a short example starts")
     low, high = grid["S"].get_ylim()
@@ -78,8 +73,10 @@ def _binned(places: np.ndarray, right: np.ndarray) -> tuple[list[float], list[fl
 
 
 def _draw_probes(axes: Axes, diagnosis: Diagnosis) -> None:
-    labels = [textwrap.fill(PROBES[name], 22) for name in diagnosis.probes]
-    bars = axes.barh(labels, list(diagnosis.probes.values()), color=COLOURS[4], height=0.6)
+    shown = {name: p.answers for name, p in diagnosis.probes.items() if p.answers and not p.why_not}
+    labels = [textwrap.fill(LABELS[name], 26) for name in shown]
+    accuracies = [found.accuracy for found in shown.values()]
+    bars = axes.barh(labels, accuracies, color=COLOURS[4], height=0.6)
     axes.bar_label(bars, fmt="%.3f", padding=3)
     axes.invert_yaxis()
     axes.set(title="One change at a time", xlabel="token accuracy", xlim=(0, 1.2))

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
-from matplotlib.figure import Figure
 
+from posx.reports import figures  # first, since it starts matplotlib
+
+# isort: split
 from posx import devices
 from posx.config.components import names_an_encoding
 from posx.config.resolved import Config
 from posx.config.study import OverrideSource, load_parts, override_eval, read_length
 from posx.config.tree import Node
-from posx.diagnostics import diagnosis, diagnosis_figures, order
+from posx.diagnostics import answers, diagnosis, diagnosis_figures, inspection, order
 from posx.diagnostics.encoding_figures import (
     adds_vectors,
     encoding_figure,
@@ -25,10 +27,12 @@ from posx.encodings import ENCODINGS
 from posx.encodings.sinusoidal import Sinusoidal
 from posx.errors import InputError
 from posx.model.building import new_encoding, new_model
-from posx.reports import figures
 from posx.store.folders import Results
 from posx.store.runs import Run, open_run, stored_config
 from posx.tasks.base import UNSCORED
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _EXAMPLE_TOKENS = 64
 _EXAMPLES_SEARCHED = 8
@@ -134,7 +138,7 @@ def show_run(run: Run, length: int, folder: Path) -> dict[str, Any]:
     config, trained = run.config, run.config.train.length
     title = f"{config.label or config.encoding.label} on {config.task.label}, seed {config.seed}"
     found = diagnosis.diagnose(run, length)
-    maps = {size: diagnosis.attention_maps(run, size) for size in (trained, length)}
+    maps = {size: inspection.attention_maps(run, size) for size in (trained, length)}
     example = _example(run, length)
     drawn = {
         f"diagnosis-{length}": diagnosis_figures.diagnosis_figure(found, title, trained),
@@ -147,11 +151,12 @@ def show_run(run: Run, length: int, folder: Path) -> dict[str, Any]:
         "run": run.name,
         "train_length": trained,
         "length": length,
-        "probes": found.probes,
-        "verdict": found.verdict,
-        "entropy": {rung.length: rung.entropy.mean().item() for rung in found.ladder},
-        # A head that can't see distance 1 has no score there to drift.
-        "drift": (found.drift - found.drift[0]).nan_to_num(0).abs().max().item(),
+        "probes": {name: probe.accuracy for name, probe in found.probes.items()},
+        "not_applicable": {name: p.why_not for name, p in found.probes.items() if p.why_not},
+        "verdict": found.verdict.text,
+        "cause": found.verdict.kind,
+        "entropy": {r.length: r.entropy.mean().item() for r in found.ladder if r.answers.finite},
+        "drift": found.drift.nan_to_num(0, 0, 0).abs().max().item(),
         "example": example,
         "files": _save(drawn, folder / figures.file_stem(run.name)),
     }
@@ -161,13 +166,12 @@ def _example(run: Run, length: int) -> dict[str, Any]:
     """The first example that has an error, from a little before that error."""
     task = run.config.build_task()
     for index in range(_EXAMPLES_SEARCHED):
-        batch = diagnosis.examples(run, length, 1, first=index)
-        answers = zip(
-            batch.targets[0].tolist(), diagnosis.predictions(run, batch)[0].tolist(), strict=True
-        )
+        batch = answers.examples(run, length, 1, first=index)
+        given = answers.answer(run, batch).tokens[0].tolist()
+        pairs = zip(batch.targets[0].tolist(), given, strict=True)
         scored = [
             {"position": position, "expected": task.token_name(target), "got": task.token_name(got)}
-            for position, (target, got) in enumerate(answers, length - batch.targets.shape[1])
+            for position, (target, got) in enumerate(pairs, length - batch.targets.shape[1])
             if target != UNSCORED
         ]
         if wrong := [i for i, token in enumerate(scored) if token["expected"] != token["got"]]:
@@ -177,7 +181,7 @@ def _example(run: Run, length: int) -> dict[str, Any]:
     return {"index": index, "scored": len(scored), "errors": len(wrong), "tokens": shown}
 
 
-def _save(drawn: dict[str, Figure | None], folder: Path) -> list[str]:
+def _save(drawn: dict[str, "Figure | None"], folder: Path) -> list[str]:
     stems = {folder / figures.file_stem(name): figure for name, figure in drawn.items() if figure}
     for stem, figure in stems.items():
         figures.save(figure, stem)

@@ -7,7 +7,7 @@ import torch
 
 from posx import devices
 from posx.config.plugins import describe_error
-from posx.errors import InputError, PosxError
+from posx.errors import InputError, PosxError, warn
 from posx.jobs.plan import Job
 from posx.store.folders import RunFolder
 from posx.tasks import checked
@@ -31,6 +31,8 @@ def remaining(job: Job, folder: RunFolder, afresh: bool = False) -> Work:
         record = None
     if record is None or not record.trained:
         return Work(job, True)
+    if job.config.eval.every and not folder.validation_path.exists():
+        warn("eval.every does nothing for a run that is already trained")
     missing = [request for request in job.requests if not folder.read_score(request, record)]
     return Work(Job(job.config, missing), False)
 

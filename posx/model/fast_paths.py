@@ -20,6 +20,8 @@ from posx.model.reference import future_mask, logits_of, mix_values, scaled_quer
 # and takes up to a second to plan each new shape, of which a run has dozens.
 _BIAS_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CAUSAL_KERNELS = [SDPBackend.FLASH_ATTENTION, *_BIAS_KERNELS]
+_NEGLIGIBLE = 32  # in logits: a million such keys together weigh less than float32 rounds away
+_SHORTEST_TRIMMED = 512
 
 
 def causal(block: Block, v: Tensor, encoding: Encoding) -> Tensor:
@@ -62,17 +64,37 @@ def on_strip(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
         strip = strip + bias.to(v.dtype)
     strip = F.pad(strip[0, :, 0], (0, min(rows, length)), value=-torch.inf).contiguous()
     k, v = block.k.contiguous(), v.contiguous()
+    q, offset = scaled_queries(block, encoding), block.queries.start
+    spans = [(slice(0, heads), length)]  # heads, and how far back they look
+    if bias is not None and length > _SHORTEST_TRIMMED:
+        reaches = _reaches(q, k, strip[:, :length])
+        if min(reaches) < length // 2:
+            spans = [(slice(head, head + 1), reach) for head, reach in enumerate(reaches)]
 
     def attend_to(queries: slice) -> Tensor:
-        seen = queries.stop
-        q = scaled_queries(block.part(queries, block.keys), encoding).flip(2)
-        mask = strip.as_strided(
-            (1, heads, q.shape[2], seen), (0, strip.shape[1], 1, 1), length - seen
-        )
-        out = F.scaled_dot_product_attention(q, k[:, :, :seen], v[:, :, :seen], attn_mask=mask)
-        return out.flip(2)
+        flipped, outputs = q[:, :, queries.start - offset : queries.stop - offset].flip(2), []
+        for some, reach in spans:
+            keys = slice(max(0, queries.start - reach), queries.stop)
+            shape = (1, some.stop - some.start, flipped.shape[2], keys.stop - keys.start)
+            start = some.start * strip.shape[1] + length - shape[3]
+            mask = strip.as_strided(shape, (0, strip.shape[1], 1, 1), start)
+            parts = flipped[:, some], k[:, some, keys], v[:, some, keys]
+            outputs.append(F.scaled_dot_product_attention(*parts, attn_mask=mask))
+        return torch.cat(outputs, dim=1).flip(2)
 
     return _each_block(block, rows, attend_to)
+
+
+def _reaches(q: Tensor, k: Tensor, strip: Tensor) -> list[int]:
+    """For each head, the distance past which its bias [H, T] leaves keys no weight that matters.
+
+    No content can lift such a key to within `_NEGLIGIBLE` of the query's own. Leaving them out also
+    spares the CPU their denormal weights, which are many times slower to multiply.
+    """
+    q_norm, k_norm = (torch.linalg.vector_norm(x, dim=-1).amax((0, 2)) for x in (q, k))
+    floor = strip[:, -1] - 2 * q_norm * k_norm * q.shape[-1] ** -0.5 - _NEGLIGIBLE
+    negligible = strip < floor[:, None]  # never, where either is NaN
+    return (strip.shape[1] - 1 - negligible.int().argmin(1)).tolist()
 
 
 def in_band(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:

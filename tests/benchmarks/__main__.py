@@ -4,9 +4,9 @@ import argparse
 from importlib.metadata import version
 
 from posx import devices
-from tests.benchmarks import commands, scoring, solving, steps
+from tests.benchmarks import commands, peer, recipes, scoring, solving, stacks, steps
 
-PARTS = ["step", "profile", "scoring", "memory", "commands", "solve"]
+PARTS = "step profile stacks scoring memory commands solve sweep demo".split()
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -14,9 +14,10 @@ parser.add_argument("--device", default="auto")
 parser.add_argument(
     "--cells",
     nargs="+",
-    default=["t5:copy", "alibi:copy", "t5:recall", "rope:recall", "alibi:recall"],
+    default=solving.CELLS,
     help="the ENCODING:TASK cells to time until solved",
 )
+parser.add_argument("--keep", metavar="DIR", help="keep the runs of `sweep` and `demo` here")
 arguments = parser.parse_args()
 device, cores = devices.choose_device(arguments.device), min(2, devices.usable_cores())
 
@@ -30,6 +31,9 @@ if "step" in arguments.only:
         steps.run(device, threads)
 if "profile" in arguments.only and device.type == "cpu":
     steps.profile(device)
+if "stacks" in arguments.only:
+    stacks.operations(device)
+    stacks.speed(device, peer.steps)
 if "scoring" in arguments.only:
     scoring.against_peer(device, cores)
     scoring.against_nope(device, cores)
@@ -38,4 +42,7 @@ if "memory" in arguments.only:
 if "commands" in arguments.only:
     commands.run()
 if "solve" in arguments.only:
-    solving.run(device, 1, [cell.split(":") for cell in arguments.cells])
+    solving.run(device, arguments.cells)
+for preset in ("sweep", "demo"):
+    if preset in arguments.only:
+        recipes.run(device, f"{preset}.yaml", arguments.keep)

@@ -18,7 +18,11 @@ RECIPES, SEEDS = 200, 5
 def _fill(out):
     """1,000 runs at 7 lengths: one real run's files, under other seeds and learning rates."""
     lengths = [8, 10, 12, 14, 16, 18, 20]
-    config = {"train": {"steps": 1, "length": 8}, "eval": {"lengths": lengths, "examples": 4}}
+    config = {
+        "recipe": 1,
+        "train": {"steps": 1, "length": 8},
+        "eval": {"lengths": lengths, "examples": 4},
+    }
     posx.sweep(config, out=out / "one", device="cpu")
     (original,) = (out / "one" / "runs").glob("rope-*")
     texts = {path.relative_to(original): path.read_text() for path in original.rglob("*.json")}

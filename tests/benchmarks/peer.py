@@ -1,12 +1,15 @@
 """x-transformers, set up as the same model that posx trains."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from x_transformers import Decoder, TransformerWrapper
 
 from posx import devices
+from posx.training.batches import training_batch
+from tests.benchmarks.timing import fastest, in_turns
 
 ENCODINGS = ["sinusoidal", "learned", "t5", "rope", "alibi"]  # it has no Shaw
 
@@ -76,3 +79,17 @@ class Peer:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+
+def fastest_setting(config, device):
+    batch = training_batch(config, config.build_task(), config.train.steps - 1).to(device)
+    options = settings(config, device)
+    steps = {setting: partial(Peer(config, device, setting).step, batch) for setting in options}
+    return fastest(in_turns(steps, device, 15), options)
+
+
+def steps(config, device, first, count):
+    """The work of these steps at its fastest setting, on batches that are made beforehand."""
+    rival, task = Peer(config, device, fastest_setting(config, device)), config.build_task()
+    batches = [training_batch(config, task, first + step).to(device) for step in range(count)]
+    return lambda: [rival.step(batch) for batch in batches]

@@ -5,11 +5,13 @@ import time
 
 import torch
 
+from posx.config.recipes import RECIPES
 from posx.config.study import load_study
 
 
-def default_config(encoding, task, **train):
-    return load_study({"encoding": encoding, "task": task, "train": train}).cells[0]
+def default_config(encoding, task, seed=0):
+    config = {"recipe": max(RECIPES), "encoding": encoding, "task": task, "seed": seed}
+    return load_study(config).cells[0]
 
 
 def seconds(work, device):

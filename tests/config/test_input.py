@@ -13,6 +13,7 @@ from posx.config.resolved import restore
 from posx.config.schema import EvalSettings, ModelSettings, TrainSettings
 from posx.config.slurm import minutes_in
 from posx.config.study import load_study
+from posx.errors import PosxWarning
 from posx.jobs.plan import plan
 from tests.helpers import ROOT, write_config
 
@@ -199,3 +200,47 @@ def test_an_override_equals_the_same_line_in_the_file(steps, lr, spelling):
     (in_file,) = cells(f"train:\n  steps: {spelled}\n  lr: {lr!r}")
     (by_flag,) = cells("train: {steps: 1}", f"train.steps={spelled}", f"train.lr={lr!r}")
     assert (in_file.train.steps, in_file.train.lr, in_file.name) == (steps, lr, by_flag.name)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "steps"),
+    [
+        (["train.steps=10", "train={steps: 20}"], [20]),
+        (["train={steps: 20}", "train.steps=10"], [10]),
+        (["train.steps=10", "train={lr: 1}"], [10]),
+        (["train.steps=10", "grid.train.steps=[1, 2]"], [1, 2]),
+    ],
+)
+def test_the_last_override_wins(overrides, steps):
+    assert [cell.train.steps for cell in cells("seed: 0", *overrides)] == steps
+
+
+def test_options_that_a_grid_drops_are_named_and_the_runs_keep_their_names():
+    grid = "grid:\n  encoding: [rope, alibi]\n  task: [copy, reverse]\n"
+    with pytest.warns(PosxWarning) as caught:
+        dropped = cells(f"encoding: {{log_scale: true}}\ntask: {{vocab: 8}}\n{grid}")
+    assert [str(warning.message).split(" does not")[0] for warning in caught] == [
+        "c.yaml:1: encoding.log_scale",
+        "c.yaml:2: task.vocab",
+    ]
+    assert [cell.name for cell in dropped] == [cell.name for cell in cells(grid)]
+    advised = cells(f"{grid}  encoding.log_scale: [true]\n", "task.vocab=8")
+    assert {(c.encoding.options.log_scale, c.task.options.vocab) for c in advised} == {(True, 8)}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_preset_can_take_another_encoding_without_a_warning():
+    assert load_study("rope.yaml", ["encoding=sinusoidal"]).cells[0].encoding.label == "sinusoidal"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {optimizer: adamw, muon_ratio: 3}", "muon_ratio does nothing"),
+        ("grid: {label: [a, b]}", "label 'b' is not used"),
+        ("grid: {slurm.time: [5, 9]}", "can't vary over a grid"),
+    ],
+)
+def test_a_key_that_does_nothing_is_named(text, message):
+    with pytest.warns(PosxWarning, match=message):
+        cells(text)

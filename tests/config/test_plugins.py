@@ -107,7 +107,7 @@ def test_a_task_that_breaks_its_contract_fails_loudly(cli, study):
     source = (
         (study / "first.py")
         .read_text()
-        .replace("return tokens, targets", "return tokens[:, 1:], targets")
+        .replace("return tokens, targets", "return tokens[:, 1:], targets", 1)
     )
     Path("first.py").write_text(source)
     assert (
@@ -128,3 +128,27 @@ def test_tied_weights_are_saved_and_prints_stay_off_json(cli, study, config):
     reply = cli("train", "--config", config, "--json")
     encoding = posx.load_run(reply.json["run"]).model.encoding
     assert "built" in reply.err and encoding.twin is encoding.log_strength and encoding.twin.any()
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("return 1 / self.vocab_size", "return 16", "First.chance gave 16"),
+        ("return tokens, targets", "return tokens / 3, targets", "not a whole number"),
+        ("return tokens, targets", "raise SystemExit", "first.py:25: SystemExit"),
+    ],
+)
+@pytest.mark.parametrize("command", ["train", "sweep"])
+def test_a_slip_in_a_task_is_an_error_before_training(cli, study, command, right, wrong, message):
+    Path("first.py").write_text((study / "first.py").read_text().replace(right, wrong, 1))
+    assert message in cli(command, "--config", write_config(tiny(task="first.py")), expect=1).err
+    assert not Path("results").exists()
+
+
+def test_an_encoding_that_exits_is_a_failed_run(cli):
+    Path("mine.py").write_text(
+        "import posx\nclass A(posx.Encoding):\n def score(s, b): raise SystemExit"
+    )
+    config = write_config(tiny(encoding="./mine.py"))
+    assert "mine.py:3: SystemExit" in cli("train", "--config", config, expect=1).err
+    assert cli("sweep", "--config", config, "--dry-run", "--json").json[0]["state"] == "failed"

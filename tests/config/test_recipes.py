@@ -45,3 +45,21 @@ def test_a_recipe_is_stored_and_can_be_swept(cli, newer):
     assert [c.train.lr for c in load_study({"grid": {"recipe": [1, 9]}}).cells] == [0.02, 0.5]
     reply = cli("train", "--config", write_config({"recipe": 77}), expect=2)
     assert "config.yaml:1: recipe: this posx has no recipe 77" in reply.err
+
+
+def test_a_config_with_no_recipe_gets_one_line_and_a_preset_none(cli):
+    assert cli("sweep", "--dry-run", "--config", write_config({})).err.count("no recipe") == 1
+    for quiet in (("sweep", "--dry-run"), ("sample",), ("show", "nope")):
+        assert "recipe" not in cli(*quiet).err
+
+
+def test_runs_of_an_earlier_recipe_are_pointed_out_before_training_again(cli):
+    config = write_config(tiny(recipe=2))
+    cli("train", "--config", config, "--set", "recipe=1")
+    err = cli("sweep", "--config", config, "--tables-only").err
+    assert err.index("--set recipe=1") < err.index("1 to do")
+    assert "recipe=1" not in cli("sweep", "--config", config, "--tables-only").err
+
+
+def test_recipe_2_is_frozen():
+    assert cell({"recipe": 2}).name == "rope-copy-s0-5604ff32cebd"

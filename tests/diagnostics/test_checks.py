@@ -50,6 +50,13 @@ BROKEN = [
     ("shift", "relative = False"),
     ("shift", "point = None"),
     ("learned", "learned = True"),
+    ("extend", 'extensions = ("yarn",)'),
+    (
+        "bf16",
+        "def score(self, b):\n"
+        "    i, j = b.query_positions.to(b.q.dtype), b.key_positions.to(b.q.dtype)\n"
+        "    return -4 * (i - j - 1).abs()",
+    ),
     ("learned", "learned = True\n" + INIT + "self.unused = torch.nn.Parameter(torch.zeros(3))"),
     (
         # A table of zeros would hide this.
@@ -76,7 +83,7 @@ def write_plugin(body):
 )
 def test_built_in_encodings_keep_the_contract(cli, name, options, device):
     findings = cli("check", name, *SMALL, *options, "--device", device, "--json").json
-    assert [finding["passed"] for finding in findings] == [True] * 8
+    assert [finding["passed"] for finding in findings] == [True] * 10
 
 
 def test_a_sound_plugin_passes(cli):
@@ -94,3 +101,8 @@ def test_a_plugin_that_only_works_in_float32_is_caught_at_its_own_line(cli):
     body = "def score(self, b): return b.q @ torch.ones(b.q.shape[-1], 1) * b.distance"
     out = cli("check", write_plugin(body), *SMALL, "--device", "cpu", expect=1).out
     assert "finite: FAIL: mine.py:10: RuntimeError" in out
+
+
+def test_a_hook_that_exits_fails_its_checks(cli):
+    body = "def score(self, block): raise SystemExit"
+    assert "causal: FAIL: mine.py:10" in cli("check", write_plugin(body), *SMALL, expect=1).out

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import posx
-from posx.diagnostics import diagnosis
+from posx.diagnostics import diagnosis, inspection
 from posx.diagnostics.encoding_figures import (
     bias_by_distance,
     influence_by_distance,
@@ -58,19 +58,6 @@ def test_only_unmasked_attention_with_no_encoding_ignores_order(cli):
     assert len(changes) == len(ENCODINGS) and min(changes.values()) > 1e-3
 
 
-def test_a_post_mortem_blames_unseen_positions_for_a_learned_table(cli):
-    config = {
-        "encoding": "learned",
-        "train": {"length": 8, "min_length": 8, "steps": 150, "batch_size": 32},
-    }
-    run = posx.train(config, device="cpu").path[0]
-    found = cli("show", run, "--length", 40, "--json").json
-    assert "positions that it never saw" in found["verdict"] and found["drift"] > 0.01
-    assert (
-        found["example"]["errors"] > 0 and [is_png(path) for path in found["files"]] == [True] * 3
-    )
-
-
 def test_measurements_of_attention_that_is_known_to_be_even():
     run = posx.load_run(posx.train(tiny(encoding="rope")).path[0])
     for layer in run.model.layers:
@@ -78,17 +65,7 @@ def test_measurements_of_attention_that_is_known_to_be_even():
     found = diagnosis.diagnose(run, 60)
     assert found.ladder[-1].entropy.mean() == pytest.approx(sum(map(math.log, range(31, 60))) / 29)
     assert set(found.ladder[-1].distances) == {29}
-    assert found.probes["short"] == found.probes["shifted"] and found.drift.abs().max() == 0
-    close(diagnosis.attention_maps(run, 28)[1, 0, 3, :5], [0.25, 0.25, 0.25, 0.25, 0])
-    pooled = diagnosis.attention_maps(run, 1000)
+    assert found.probes["shifted"].why_not == "it changes no logit" and not found.drift.any()
+    close(inspection.attention_maps(run, 28)[1, 0, 3, :5], [0.25, 0.25, 0.25, 0.25, 0])
+    pooled = inspection.attention_maps(run, 1000)
     assert pooled.shape == (2, 2, 256, 256) and (pooled.sum(-1) - 1).abs().max() < 1e-4
-
-    for probes, verdict in [
-        ((0.5, 0.5, 0.5, 0.1), "did not learn"),
-        ((1, 1, 1, 0.99), "holds up"),
-        ((1, 1, 0.2, 0.1), "distances that it never saw"),
-        ((1, 1, 0.95, 0.3), "spread too thin"),
-    ]:
-        assert (
-            verdict in replace(found, probes=dict(zip(found.probes, probes, strict=True))).verdict
-        )

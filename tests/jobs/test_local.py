@@ -8,13 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import posx
-from posx import devices
-from posx.config.study import load_study
-from posx.jobs.slots import Resources, make_slots
-from posx.training.cost import default_threads
 from tests.helpers import (
     alive,
     checkpoints,
@@ -153,7 +148,7 @@ def test_a_failure_costs_only_its_own_run_and_a_rerun_does_only_that(cli):
 
 
 def test_a_finished_sweep_starts_no_worker(cli, swept, monkeypatch):
-    monkeypatch.setattr("posx.jobs.pool._Worker", None)
+    monkeypatch.setattr("posx.jobs.pool.WorkerProcess", None)
     config = write_config(tiny(grid={"encoding": ["rope", "alibi"], "seed": [0, 1]}))
     reply = cli("sweep", "--config", config, "--tables-only")
     assert "4 runs: 4 done, 0 to do" in reply.err and "copy, trained at 28" in reply.out
@@ -164,24 +159,8 @@ def test_a_dry_run_writes_nothing(cli):
     assert snapshot() == {}
 
 
-def test_workers_count_only_the_allowed_cores(monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {8, 9}, raising=False)
-    assert [slot.cores for slot in make_slots(Resources("cpu"), runs=6)] == [1, 1]
-    assert len(make_slots(Resources("cpu", threads=2), runs=6)) == 1
-    small, large = (load_study({"model": {"width": width}}).cells[0] for width in (64, 512))
-    assert (default_threads(small, 64), default_threads(large, 2)) == (1, 2)
-
-
-def test_workers_spread_over_the_visible_gpus(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(devices, "usable_cores", lambda: 16)
-
-    def gpus(device, runs_per_gpu, runs=6):
-        return [slot.gpu for slot in make_slots(Resources(device, None, runs_per_gpu), runs)]
-
-    assert gpus("auto", 2) == ["2", "5", "2", "5"]
-    assert gpus("cuda:1", 2) == ["5", "5"]
-    assert gpus("auto", None, runs=3) == ["2", "5", "2"]
+def test_stacked_runs_pass_through_real_workers(cli):
+    write_config(tiny(grid={"train.lr": [0.01, 0.02, 0.03], "encoding": ["rope", "alibi"]}))
+    reply = cli(*SWEEP, "--workers", 1, "--stack", 2, "--json")
+    assert [row["status"] for row in reply.json] == ["ok"] * 12
+    assert reply.err.count(": done") == len(set(weights("results").values())) == 6

@@ -145,3 +145,21 @@ def test_shaw_scores_32768_tokens_in_under_2_gb():
         "print(peak * (1 if sys.platform == 'darwin' else 1024))"
     )
     assert int(peak) < 2e9
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_the_count_of_parameters_that_limits_rest_on_is_the_real_one(name):
+    config = load_study({"encoding": name, "model": {"layers": 3, "ff_ratio": 3}}).cells[0]
+    real = sum(parameter.numel() for parameter in new_model(config).parameters())
+    assert config.parameter_count == pytest.approx(real, rel=0.001)
+
+
+@pytest.mark.parametrize("name", ["alibi", "nape"])
+@pytest.mark.parametrize("strength", [1, 40])
+@torch.no_grad()
+def test_far_keys_are_left_out_only_where_no_content_could_bring_them_back(name, strength):
+    encoding, (q, k, v) = encoding_of(name, 32, 4), torch.randn(3, 1, 4, 1500, 8)
+    q[:, :, -1], k[:, :, 0] = strength, strength  # at 40, the last query wants the first key
+    expected = attend_plainly(open_block(q, k, encoding), v, encoding)
+    close(posx.attend(q[:, :, 600:], k, v, encoding), expected[:, :, 600:], 1e-4)
+    assert torch.allclose(expected[:, 0, -1], v[:, 0, 0]) == (strength == 40)

@@ -4,13 +4,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-import posx
+from posx.config.requests import Variant
+from posx.reports.statistics import wilson
+from posx.tasks.metrics import METRICS, Metric
 from tests.helpers import python, tiny, write_config
-
-
-def cells(length=128, **options):
-    found = posx.report(figures=False, **options)
-    return found.query(f"score == 'exact_match' and length == {length}").set_index("label")
+from tests.reports.made_up import cells, made_up_folder, markdown
 
 
 def test_each_seed_is_visible_and_unsolved_ones_are_kept_apart(cli, add_run):
@@ -149,3 +147,59 @@ def test_rows_that_have_no_run_folder_are_never_lost(cli, add_run):
     assert "have no folder" in cli("eval").err
     assert [path.read_text() for path in Path("results").glob("results-*.csv")] == [only_copy]
     assert "have no folder" not in cli("eval").err
+
+
+def test_a_seed_without_weights_is_missing_from_every_variant(cli, add_run):
+    add_run([1, 0.2])
+    add_run([1, 1], variant=Variant("yarn"))
+    add_run([None, None], {"seed": 1}, reason="the loss was nan")
+    add_run([None, None], {"seed": 2}, status="pending", precision=None)
+    assert "| rope + yarn † | 1.000 n=1 | 1.000 n=1 | 1/2 | 128 |" in markdown(cli)
+    assert len(pd.read_csv("results/results.csv")) == 8
+
+
+def test_a_seed_that_awaits_a_variant_counts_whether_it_was_solved_or_not(cli, add_run):
+    for seed, score in enumerate([1, 0]):
+        add_run([score], {"seed": seed}, validation_loss=1)
+        waiting = {"status": "pending", "solved": bool(score), "validation_loss": 1}
+        add_run([None], {"seed": seed}, Variant("yarn"), **waiting)
+    assert "| rope + yarn † | pending | 1/2 | - |" in markdown(cli)
+
+
+def test_a_run_with_no_score_at_its_training_length_is_not_called_unsolved(cli):
+    folder = made_up_folder([1, 0.5])
+    next(folder.path.glob("scores/64-*")).unlink()
+    assert "| rope | pending | 0.500 | 0/0 | - |" in markdown(cli)
+
+
+def test_intervals_and_notes_use_the_examples_that_were_really_scored(cli):
+    for seed, examples in enumerate([[256, 256, 32, 32], [256, 256, 64, 32]]):
+        made_up_folder([1, 1, 0, 0], {"seed": seed, "eval.examples": "auto"}, examples=examples)
+    made_up_folder([], {"seed": 2, "eval.examples": 4, "eval.lengths": [256]})
+    assert "Examples at each length: 256 at 64, 128; 32 to 64 at 256; 32 at 512." in markdown(cli)
+    cell = cells(length=256).loc["rope"]
+    assert (cell.examples, cell.high) == (32, pytest.approx(wilson(0, 32)[1]))
+    assert list(pd.read_csv("results/results.csv").query("seed == 1").examples) == [
+        256,
+        256,
+        64,
+        32,
+    ]
+
+
+def test_a_metric_where_lower_is_better_needs_only_its_entry(cli, add_run, monkeypatch):
+    monkeypatch.setitem(METRICS, "loss", Metric("loss", "bits", "chance", (0, 8), False, 2.0))
+    for seed in range(3):
+        add_run([1], {"seed": seed}, loss=2.0001)
+        add_run([1], {"seed": seed, "encoding": "alibi"}, loss=1.5)
+    text = markdown(cli, "--baseline", "rope").partition("trained at 64: bits")[2]
+    assert "| rope | 2.001 [2.00, 2.01] | 3/3 | - |" in text
+    assert "| alibi | 1.500 [1.50, 1.50] | 3/3 | 64 |" in text
+    assert "| alibi | -0.500 [-0.51, -0.50] better | 3 |" in text
+    assert "1.500" in cli("report", "--tables-only").out
+
+
+def test_where_goes_by_the_test_that_was_scored(cli, add_run):
+    add_run([1, 0.25])
+    add_run([1, 0.5], variant=Variant(seed=3))
+    assert cells(where="eval.seed=3")["mean"].to_dict() == {"rope + eval.seed=3": 0.5}

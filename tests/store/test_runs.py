@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -9,7 +10,18 @@ import torch
 
 import posx
 from posx.config.study import load_study
-from tests.helpers import ROOT, close, snapshot, tiny, weights, write_config
+from posx.store import tensors
+from posx.store.locks import Busy, holding
+from tests.helpers import (
+    ROOT,
+    checkpoints,
+    close,
+    interrupt_at,
+    snapshot,
+    tiny,
+    weights,
+    write_config,
+)
 
 FORMAT_1 = ROOT / "tests" / "data" / "format-1"
 
@@ -130,3 +142,53 @@ def test_a_damaged_checkpoint_costs_only_time(cli):
         in cli("train", "--config", config, "--device", "cpu").err
     )
     assert weights("results") == weights("whole")
+
+
+def zero_a_page(path):
+    content = bytearray(path.read_bytes())
+    content[-8192:-4096] = bytes(4096)
+    path.write_bytes(content)
+
+
+def test_zeros_inside_the_weights_are_never_scored(cli, swept):
+    path = next(swept.glob("runs/rope-copy-s0-*/weights.safetensors"))
+    zero_a_page(path)
+    err = cli("eval", "rope-copy-s0", "--lengths", 50, expect=1).err
+    assert "weights.safetensors is damaged or foreign: its contents don't match" in err
+    assert not list(path.parent.glob("scores/50-*"))
+
+
+def test_weights_of_another_training_under_the_same_name_are_refused():
+    ours = Path(posx.train(tiny(), device="cpu").path[0])
+    theirs = Path(shutil.copytree(ours, Path("other/runs") / ours.name))
+    tensors.write(theirs / "weights.safetensors", ours.name, {"x": torch.ones(1)}, {})
+    with pytest.raises(posx.PosxError, match="another training of this config"):
+        posx.load_run(theirs)
+
+
+def test_zeros_inside_a_checkpoint_are_never_resumed(cli, monkeypatch):
+    config = write_config(tiny(steps=20))
+    cli("train", "--config", config, "--out", "whole", "--device", "cpu")
+    with monkeypatch.context() as patch:
+        interrupt_at(patch, 12)
+        cli("train", "--config", config, "--device", "cpu", expect=130)
+    zero_a_page(checkpoints()[0])
+    assert "match its checksum" in cli("train", "--config", config, "--device", "cpu").err
+    assert weights("results") == weights("whole")
+
+
+def test_a_dead_nodes_lock_is_named_where_there_is_no_flock(monkeypatch):
+    def missing(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", missing)
+    lock = Path("runs/.locks/a-run")
+    lock.parent.mkdir(parents=True)
+    lock.write_text("12345\nanother-node\n")
+    with (
+        pytest.warns(UserWarning) as caught,
+        pytest.raises(Busy),
+        holding(lock, wait=False),
+    ):
+        pass
+    assert f"remove the lock file {lock}" in str(caught[-1].message)

@@ -107,3 +107,47 @@ def test_streams_match_splitmix64_in_plain_integers():
     key = mix(3 * golden + derive_seed("test", 0))
     expected = [mix(key + (2**32 + column) * golden) % 64 for column in range(5)]
     assert Stream("test", 0, first=3).integers(64, 5).tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "length", "guess"),
+    [
+        ("copy", {"unique": True}, 8, lambda tokens: min(set(tokens[1:4]) - set(tokens[5:]))),
+        ("copy", {"vocab": 2, "end_token": True}, 6, lambda tokens: 3 if len(tokens) == 6 else 4),
+        ("flipflop", {}, 64, lambda tokens: 0),
+        ("flipflop", {"write_rate": 0.01}, 64, lambda tokens: 1),
+        ("flipflop", {"write_rate": 0.5, "read_rate": 0.4}, 12, lambda tokens: 0),
+        ("mqar", {"values": 2}, 28, lambda tokens: tokens[3]),
+    ],
+)
+def test_chance_of_exact_match_is_what_a_guess_scores(name, options, length, guess):
+    task = task_of(name, **options)
+    tokens, targets = generate(task, length, Stream("test", count=6000))
+    right = targets == UNSCORED
+    for row, place in np.argwhere(~right):
+        right[row, place] = guess(tokens[row, : place + 1].tolist()) == targets[row, place]
+    assert right.all(1).mean() == pytest.approx(task.exact_chance(length), abs=0.015)
+    assert right[targets != UNSCORED].mean() == pytest.approx(task.chance(length), abs=0.015)
+
+
+def test_three_unique_symbols_have_six_orders():
+    assert task_of("copy", unique=True).exact_chance(8) == pytest.approx(1 / 6)
+
+
+@given(tasks, st.integers(0, 100), st.integers(0, 100))
+def test_a_curriculum_gives_true_examples_at_any_batch_size(task, extra, more):
+    shortest = task.min_curriculum_length or task.min_length
+    train_length = min(task.min_length + extra, task.max_length)
+    length = min(shortest + more, train_length)
+    tokens, targets = generate(task, length, Stream("train", count=5), train_length)
+    for row, place in np.argwhere(targets != UNSCORED):
+        assert task.solve(tokens[row, : place + 1].tolist()) == targets[row, place]
+    alone = generate(task, length, Stream("train", count=1, first=3), train_length)[0]
+    assert (alone == tokens[3]).all()
+
+
+def test_recalls_curriculum_ends_at_the_task_itself():
+    task = task_of("recall", pairs=24)
+    assert np.array_equal(generate(task, 64, Stream("a"), 64), generate(task, 64, Stream("a")))
+    tokens = generate(task, 9, Stream("a", count=50), 64)[0]
+    assert ((tokens[:, :-2] < task.first_value).sum(1) == 3).all()  # an eighth of the pairs

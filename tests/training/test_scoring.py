@@ -1,3 +1,5 @@
+import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,7 @@ import posx
 from posx.config.requests import ScoreRequest
 from posx.encodings.fire import FIRE
 from posx.training import scoring
-from tests.helpers import tiny, weights, write_config
+from tests.helpers import ROOT, close, tiny, weights, write_config
 
 HALF_TRAINED = {
     "encoding": "alibi",
@@ -118,3 +120,53 @@ def test_scoring_can_override_a_tasks_options_but_not_its_vocabulary(cli):
 def test_options_that_are_switched_off_have_scores_of_their_own():
     first, second = (ScoreRequest(8, 1, 0, task={key: False}) for key in ("unique", "end_token"))
     assert first.key != second.key
+
+
+@pytest.mark.parametrize(("task", "last"), [("copy", 26), ("recall", 27)])
+def test_learned_extensions_end_on_the_last_row_that_was_trained(task, last):
+    run = posx.load_run(
+        posx.train(tiny(20, encoding="learned", task=task), {"train.min_length": 28}).path[0]
+    )
+    learned, blank = run.model.encoding, torch.zeros(1, 56, 16)
+    last_read = 55 - (27 - last)
+    for method in ("clamp", "interpolate"):
+        close(
+            learned.extended(method, 56).embed(blank, torch.arange(56))[0, last_read],
+            learned.table[last],
+        )
+        unstretched = learned.extended(method, 28).embed(blank[:, :28], torch.arange(28))
+        close(unstretched[0, : last + 1], learned.table[: last + 1])
+
+
+def test_released_scores_that_were_wrong_are_scored_again_and_no_others():
+    shutil.copytree(ROOT / "tests" / "data" / "release-0.1.0" / "study", ".", dirs_exist_ok=True)
+    states = posx.sweep("study.yaml", dry_run=True)
+    stale = states.query("state != 'done'").run.str.rsplit("-", n=2).str[0]
+    assert list(stale) == ["learned-copy", "alibi-flipflop", "alibi-copy"]
+    rows = posx.evaluate("alibi-copy").set_index("length")
+    assert rows.exact_chance[28] == pytest.approx(1 / math.factorial(13), rel=1e-9, abs=0)
+
+
+def test_an_extension_reaches_an_encoding_that_a_plugin_wraps():
+    Path("wrapper.py").write_text(
+        "import posx\n"
+        "class Wrapper(posx.Encoding):\n"
+        "    extensions = ('yarn',)\n"
+        "    def __init__(self, options, sizes):\n"
+        "        super().__init__(options, sizes)\n"
+        "        self.rope = posx.build_encoding('rope', 16, 2, 2, sizes.train_length)\n"
+        "    def query_key(self, block): return self.rope.query_key(block)"
+    )
+    wrapped, plain = (
+        posx.evaluate(posx.train(tiny(encoding=name)).path[0], extend="yarn")
+        for name in ("./wrapper.py", "rope")
+    )
+    assert list(wrapped.loss) == list(plain.loss) and wrapped.loss[1] != wrapped.loss[3]
+
+
+@pytest.mark.parametrize(("name", "method"), [("rope", "yarn"), ("learned", "clamp")])
+def test_an_extension_of_randomized_positions_is_said_not_to_apply(cli, name, method):
+    cli("train", "--config", write_config(tiny(encoding={"name": name, "randomized": 99})))
+    reply = cli("eval", "--extend", method, "--json")
+    assert f"{method} does not apply to {name}(randomized=99)" in reply.err
+    assert {row["variant"] for row in reply.json} == {"plain"}

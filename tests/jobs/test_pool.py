@@ -1,0 +1,184 @@
+"""The pool on boxes with pretend GPUs. Its workers are processes, and most are stand-ins."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from posx import devices
+from posx.config.study import load_study
+from posx.errors import PosxError
+from posx.jobs import pool, processes, stacks
+from posx.jobs.plan import plan
+from posx.jobs.signals import StopFlag
+from posx.jobs.slots import Slot
+from posx.jobs.state import inspect
+from posx.store.folders import Results
+from posx.training.cost import PROCESS_BYTES
+from tests.helpers import tiny
+
+GIB = 2**30
+RESULTS = Results(Path("results"))
+STAND_IN = Path(__file__).with_name("stand_in.py").read_text()
+
+
+class Box:
+    def __init__(self, runs=12, **config):
+        rates = [0.001 * (n + 1) for n in range(runs)]
+        self.jobs = plan(load_study(tiny(grid={"train.lr": rates}, **config)).cells)
+        self.names = [job.name for job in self.jobs]
+        self.events = []
+
+    def sweep(self, conditions, each=2, stack=1, slots=None, **faults):
+        gpus = {str(gpu): condition for gpu, condition in enumerate(conditions)}
+        box = {"gpus": gpus, "memory": 80 * GIB, "crashing": [], "too_large": [], "diverging": []}
+        Path("box.json").write_text(json.dumps({**box, **faults}))
+        slots = slots or [Slot("cuda", 1, gpu, stack, optional=True) for gpu in [*gpus] * each]
+        return pool.Pool(RESULTS, slots, 1, self.events.append).run(self.jobs, StopFlag())
+
+    @property
+    def notes(self):
+        return [event.text for event in self.events if event.kind == "note"]
+
+    @property
+    def done(self):
+        return sorted(event.run for event in self.events if event.kind == "done")
+
+    @property
+    def orders(self):
+        return [json.loads(line) for line in Path("orders").read_text().splitlines()]
+
+    @property
+    def states(self):
+        return [inspect(job, RESULTS.run(job.name)).state for job in self.jobs]
+
+
+@pytest.fixture
+def box(monkeypatch):
+    monkeypatch.setattr(processes, "_START", STAND_IN)
+    return Box()
+
+
+@pytest.mark.parametrize("stack", [1, None])
+@pytest.mark.parametrize("condition", ["full", "crashes", "fills up", "falls off"])
+def test_one_bad_gpu_of_two_costs_one_note_and_no_run(box, condition, stack):
+    assert box.sweep([condition, "good"], stack=stack) == {}
+    assert box.done == sorted(box.names)
+    assert len(box.notes) == 1 and "GPU 0" in box.notes[0]
+
+
+def test_a_gpu_that_passes_its_proof_and_fails_its_runs_is_dropped(box):
+    assert box.sweep(["flaky", "good"]) == {}
+    assert box.done == sorted(box.names)
+    assert len(box.notes) == 1 and "GPU 0 (OutOfMemoryError" in box.notes[0]
+
+
+def test_a_gpu_that_hangs_is_dropped(box, monkeypatch):
+    monkeypatch.setattr(pool, "_PROOF_SECONDS", 3)
+    assert box.sweep(["hangs", "good"], each=1) == {}
+    assert box.done == sorted(box.names)
+    assert len(box.notes) == 1 and "did not start" in box.notes[0]
+
+
+def test_an_exclusive_gpu_keeps_one_worker(box):
+    assert box.sweep(["exclusive"], each=4) == {}
+    assert box.done == sorted(box.names)
+    assert len(box.notes) == 1 and "busy or unavailable" in box.notes[0]
+
+
+def test_a_lone_worker_moves_to_a_spare_gpu(box):
+    slot = Slot("cuda", 1, "0", spare_gpus=("1", "2"))
+    assert box.sweep(["full", "full", "good"], slots=[slot]) == {}
+    assert box.done == sorted(box.names) and {gpu for gpu, _ in box.orders} == {"2"}
+
+
+@pytest.mark.parametrize("condition", ["full", "fills up", "falls off"])
+def test_no_usable_gpu_is_one_error_and_no_failed_run(box, condition):
+    with pytest.raises(PosxError, match=r"no worker can run .*GPU \d: .*out of memory.*GPU \d"):
+        box.sweep([condition] * 2)
+    assert set(box.states) == {"pending"}
+    assert not [event for event in box.events if event.kind == "failed"]
+    assert condition != "full" or box.notes == []
+
+
+@pytest.mark.parametrize("gpus", [1, 3])
+@pytest.mark.parametrize("fault", ["crashing", "too_large"])
+def test_runs_that_break_every_worker_fail_alone(box, fault, gpus):
+    bad = box.names[:3]
+    assert sorted(box.sweep(["good"] * gpus, **{fault: bad})) == sorted(bad)
+    assert box.done == sorted(box.names[3:]) and box.notes == []
+    assert box.states[:3] == ["failed"] * 3
+    tries = [gpu for gpu, names in box.orders if names == bad[:1]]
+    assert len(tries) == max(2, gpus) and len(set(tries)) == gpus
+
+
+def test_the_runs_of_a_dead_stack_train_alone(box):
+    failures = box.sweep(["good"], each=1, stack=12, crashing=[box.names[9]])
+    assert list(failures) == [box.names[9]] and len(box.done) == 11
+    assert [len(names) for _, names in box.orders] == [12, 1, 1, 1, 1]
+    assert len(box.notes) == 1 and "train alone" in box.notes[0]
+
+
+def test_a_run_that_diverges_leaves_its_stack_alone(box):
+    assert list(box.sweep(["good"], stack=None, diverging=box.names[:1])) == box.names[:1]
+    assert len(box.done) == 11 and len(box.orders) == 1
+
+
+@pytest.mark.parametrize(("gpus", "sizes"), [(1, [12]), (3, [4, 4, 4]), (5, [2, 2, 2, 3, 3])])
+def test_stacks_leave_no_gpu_idle(box, gpus, sizes):
+    box.sweep(["good"] * gpus, stack=None)
+    assert sorted(len(names) for _, names in box.orders) == sizes
+    assert len({gpu for gpu, _ in box.orders}) == gpus
+
+
+def test_stacks_fit_their_share_of_free_memory(box, monkeypatch):
+    monkeypatch.setattr(stacks, "default_size", lambda job, memory: memory // GIB)
+    box.sweep(["good"], each=2, stack=None, memory=11 * GIB)
+    assert [len(names) for _, names in box.orders] == [4, 4, 4]
+
+
+def test_a_stack_size_from_the_user_is_kept(box):
+    box.sweep(["good"], each=1, stack=5, memory=GIB)
+    assert [len(names) for _, names in box.orders] == [5, 5, 2]
+
+
+def test_a_gpu_gets_only_the_workers_that_fit(box, monkeypatch):
+    monkeypatch.setattr(pool, "peak_bytes", lambda config, requests: 30 * GIB)
+    assert box.sweep(["good"], each=4) == {} and box.done == sorted(box.names)
+    assert box.notes == [
+        "GPU 0 has memory for only 2 of its workers; --runs-per-gpu overrides this"
+    ]
+
+
+def test_the_host_gets_only_the_workers_that_fit(box, monkeypatch):
+    monkeypatch.setattr(pool, "peak_bytes", lambda config, requests: PROCESS_BYTES)
+    monkeypatch.setattr(devices, "host_memory", lambda: 5 * PROCESS_BYTES)
+    assert box.sweep([], slots=[Slot("cpu", 1, optional=True)] * 4) == {}
+    assert box.notes == ["There is memory for only 2 of the 4 workers; --workers overrides this"]
+
+
+BREAKS_ITS_GPU = """
+import pathlib, posx
+
+class Breaks(posx.Encoding):
+    def embed(self, x, positions):
+        pathlib.Path("broken").touch()
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+"""
+PROVES_UNTIL_BROKEN = """
+import os, sys; sys.path[:] = sys.argv[1:]
+import torch
+from posx.jobs.worker import main
+if os.path.exists("broken"):
+    torch.ones = torch.zeros
+main()
+"""
+
+
+def test_the_failure_that_a_real_worker_recorded_is_withdrawn_if_its_gpu_was_at_fault(monkeypatch):
+    monkeypatch.setattr(processes, "_START", PROVES_UNTIL_BROKEN)
+    Path("breaks.py").write_text(BREAKS_ITS_GPU)
+    box = Box(runs=2, encoding="./breaks.py")
+    with pytest.raises(PosxError, match=r"GPU 0: a test product came to 0"):
+        box.sweep([], slots=[Slot("cpu", 1, "0")])
+    assert box.states == ["started", "pending"]

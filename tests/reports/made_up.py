@@ -1,0 +1,91 @@
+"""Rows and run folders with made-up scores, so that tests of reports train nothing."""
+
+import json
+import warnings
+from pathlib import Path
+
+import posx
+from posx.config.requests import PLAIN
+from posx.config.revisions import score_revision
+from posx.config.study import load_study
+from posx.errors import PosxWarning
+from posx.reports.rows import Row, variant_columns
+from posx.store.folders import Results
+from posx.store.records import FORMAT_VERSION, RunRecord, Score, Trained
+
+DATA = Path(__file__).with_name("data")  # written by release 0.1.0
+
+
+def made_up_rows(scores, overrides=(), variant=PLAIN, **columns):
+    """At lengths 64, 128, ... A score of None is a run that diverged."""
+    config = load_study({"recipe": 1}, dict(overrides)).cells[0]
+    shared = {
+        "run": config.name,
+        "task": config.task.name,
+        "task_label": config.task.label,
+        "encoding": config.encoding.name,
+        "label": config.label or config.encoding.label,
+        **variant_columns(variant),
+        "seed": config.seed,
+        "train_length": config.train.length,
+        "examples": 256,
+        "chance": 1 / 64,
+        "exact_chance": 0,
+        "solved": (scores[0] or 0) >= 0.9,
+        "precision": "float32",
+        "score_revision": score_revision(),
+        "code": json.dumps(config.code),
+        "settings": json.dumps(config.to_dict()),
+    }
+    rows = []
+    for index, score in enumerate(scores):
+        own = {"length": 64 << index, "status": "diverged" if score is None else "ok"}
+        rows.append(
+            Row(**{**shared, **own, "token_accuracy": score, "exact_match": score, **columns})
+        )
+    return rows
+
+
+def made_up_folder(scores, overrides=(), out="results", weights="aa", examples=None):
+    """A run's folder, with a score at each of the lengths 64, 128, ..."""
+    config = load_study({"recipe": 1}, dict(overrides)).cells[0]
+    folder = Results(Path(out)).run(config.name)
+    (folder.path / "scores").mkdir(parents=True)
+    record = RunRecord(
+        format_version=FORMAT_VERSION,
+        name=config.name,
+        settings=config.to_dict(),
+        code=config.code,
+        encoding_label=config.encoding.label,
+        task_label=config.task.label,
+        trained=Trained(steps=1, seconds=1, validation_loss=0.5, weights=weights),
+    )
+    (folder.path / "run.json").write_text(record.model_dump_json())
+    for index, value in enumerate(scores):
+        request = config.plain_request(64 << index)
+        score = Score(
+            run=config.name,
+            request=request,
+            examples=examples[index] if examples else request.most_examples,
+            status="ok",
+            token_accuracy=value,
+            exact_match=value,
+            chance=1 / 64,
+            exact_chance=0,
+            device="cpu",
+            revision=score_revision(),
+        )
+        folder.score_path(request).write_text(score.model_dump_json())
+    return folder
+
+
+def cells(*sources, length=128, **options):
+    """The exact match of each row of the tables, by label."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PosxWarning)  # tests read those from the command line
+        found = posx.report(*sources, figures=False, **options)
+    return found.query(f"score == 'exact_match' and length == {length}").set_index("label")
+
+
+def markdown(cli, *arguments):
+    return cli("report", *arguments, "--format", "md", "--tables-only").out

@@ -1,0 +1,147 @@
+"""Random studies, in which the test itself knows what each score was measured on.
+
+Every score is a different number, so a mean or a difference gives away which scores went into it.
+"""
+
+import json
+import random
+from collections import defaultdict
+from functools import cache
+from itertools import product
+from statistics import fmean
+from typing import NamedTuple
+
+import pytest
+
+from posx.config import revisions
+from posx.config.requests import PLAIN, Variant
+from posx.errors import InputError
+from posx.reports.choices import best
+from posx.reports.document import Document
+from posx.reports.merging import merge
+from posx.reports.rows import variant_columns
+from tests.reports.made_up import made_up_rows
+
+pytestmark = pytest.mark.filterwarnings("ignore::posx.errors.PosxWarning")
+
+VARIANTS = [PLAIN, Variant("yarn"), Variant(task={"unique": True}), Variant("yarn", seed=1)]
+LENGTHS = [64, 128, 256]
+
+
+class Model(NamedTuple):
+    task: tuple  # vocabulary and version
+    encoding: str
+    lr: float
+    precision: str
+
+
+class Truth(NamedTuple):
+    model: Model
+    seed: int
+    box: int  # each box trains its own weights
+    variant: Variant
+    length: int
+    current: bool
+
+
+@cache
+def template(vocab, encoding, lr, seed):
+    overrides = {"task.vocab": vocab, "encoding": encoding, "train.lr": lr, "seed": seed}
+    return made_up_rows([1], overrides)[0]
+
+
+def random_study(rng):
+    """Shuffled rows, and the truth about each by its score."""
+    tasks = rng.sample([(64, "a"), (64, "b"), (32, "a")], 2)
+    every = list(product(tasks, ["rope", "t5"], [0.01, 0.02], ["float32", "bf16"]))
+    rows, truths = [], {}
+    for model, seed, box in product(map(Model._make, rng.sample(every, 9)), range(3), range(2)):
+        if rng.random() < 0.3:
+            continue
+        (vocab, version), checksums = model.task, rng.random() < 0.5
+        row = template(vocab, model.encoding, model.lr, seed)
+        run = {
+            "run": row.run + version,
+            "code": json.dumps({**json.loads(row.code), "task": version * 64}),
+            "precision": model.precision,
+            "validation_loss": rng.random(),
+            "weights": f"{rng.random()}" if checksums else None,
+        }
+        for variant, length in product(VARIANTS, LENGTHS):
+            if rng.random() < 0.7:
+                score, current = rng.uniform(0.87, 1), rng.random() < 0.9
+                truths[score] = Truth(model, seed, box, variant, length, current)
+                own = {"length": length, "exact_match": score, "score_revision": 1 + current}
+                rows.append(row.model_copy(update={**run, **own, **variant_columns(variant)}))
+    rng.shuffle(rows)
+    return rows, truths
+
+
+@pytest.fixture(params=range(25))
+def study(request, monkeypatch):
+    monkeypatch.setattr(revisions, "CORRECTIONS", [revisions.Correction(2, "", lambda *_: True)])
+    return random_study(random.Random(request.param))
+
+
+def test_tables_pairings_and_reach_take_like_with_like(study):
+    rows, truths = study
+    cells = [c for c in Document(rows, baseline="rope").summary() if c["score"] == "exact_match"]
+    meanings, tasks, boxes, lines = (defaultdict(set) for _ in range(4))
+    by_place = {(cell["task"], cell["label"], cell["length"]): cell for cell in cells}
+    assert len(by_place) == len(cells)
+    for cell in cells:
+        assert cell["mean"] == pytest.approx(fmean(cell["by_seed"].values()))
+        for seed, score in cell["by_seed"].items():
+            truth = truths[score]
+            assert truth.current and (truth.seed, truth.length) == (seed, cell["length"])
+            meanings[cell["task"], cell["label"]].add((truth.model, truth.variant))
+            lines[truth.model, truth.variant].add((cell["task"], cell["label"]))
+            tasks[cell["task"]].add(truth.model.task)
+            boxes[truth.model, seed].add(truth.box)
+    for found in (meanings, lines, tasks, boxes):
+        assert {len(values) for values in found.values()} == {1}
+
+    shown = {score for cell in cells for score in cell["by_seed"].values()}
+    assert shown >= {s for s, t in truths.items() if t.current and t.box in boxes[t.model, t.seed]}
+
+    for cell in (cell for cell in cells if "baseline" in cell):
+        ours = cell["by_seed"]
+        theirs = by_place[cell["task"], cell["baseline"], cell["length"]]["by_seed"]
+        a, b = (truths[next(iter(scores.values()))] for scores in (ours, theirs))
+        assert (a.variant.task, a.variant.seed) == (b.variant.task, b.variant.seed)
+        assert (b.model.encoding, b.variant.extend) == ("rope", None)
+        alike = a.model._replace(encoding="rope") == b.model
+        assert alike == (cell["other_settings"] is None)
+        assert alike or (a.model._replace(encoding="rope"), b.variant) not in lines
+        gaps = [ours[seed] - theirs[seed] for seed in ours.keys() & theirs.keys()]
+        assert cell["difference_mean"] == pytest.approx(fmean(gaps))
+
+    for cell in cells:
+        line = [by_place[p] for n in LENGTHS if (p := (cell["task"], cell["label"], n)) in by_place]
+        seeds = {seed for other in line for seed in other["by_seed"]}
+        reach = None
+        for other in (other for other in line if other["by_seed"].keys() == seeds):
+            if other["mean"] < 0.9:
+                break
+            reach = other["length"]
+        assert cell["reach"] == reach
+
+
+def test_best_compares_the_same_seeds_of_the_same_model(study):
+    rows, truths = study
+    rows = merge(rows)
+    assert merge(rows + rows) == rows
+    losses = defaultdict(lambda: defaultdict(dict))
+    for row in rows:
+        model = truths[row.exact_match].model
+        losses[model._replace(lr=None)][model.lr][row.seed] = row.validation_loss
+    expected = set()
+    for model, by_lr in losses.items():
+        if not (seeds := set.intersection(*map(set, by_lr.values()))):
+            with pytest.raises(InputError, match="share no seed"):
+                best(rows, "train.lr")
+            return
+        means = {lr: fmean(by_seed[seed] for seed in seeds) for lr, by_seed in by_lr.items()}
+        expected.add(model._replace(lr=min(means, key=means.get)))
+    kept, _ = best(rows, "train.lr")
+    assert kept == [row for row in rows if truths[row.exact_match].model in expected]
