@@ -1,6 +1,6 @@
-# The cells of wider.yaml at 4 layers, where more of them learn
+# The cells of wider.yaml at 6 layers, where more of them learn
 recipe: 2
-model: {layers: 4}
+model: {layers: 6}
 eval: {lengths: [64, 128, 256, 512, 1024]}
 grid:
   - task: [copy, recall]

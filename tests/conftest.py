@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import posx
 import posx.cli
-from tests.helpers import tiny
+from tests.helpers import STARTED, tiny
 
 settings.register_profile(
     "quick",
@@ -29,6 +29,9 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    yield
+    while STARTED:
+        STARTED.pop().kill()
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

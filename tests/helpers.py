@@ -15,6 +15,7 @@ from posx.training.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parent.parent
 SIX = ["sinusoidal", "learned", "shaw", "t5", "rope", "alibi"]
+STARTED = []  # the processes of this test, which are killed after it
 
 
 def tiny(steps=6, **changes):
@@ -71,7 +72,8 @@ def start(*arguments, prefix=(), **options):
     with Path("log").open("a") as log:
         options = {"stdout": log, "stderr": log, "start_new_session": True, **options}
         command = [*prefix, sys.executable, "-m", "posx", *arguments]
-        return subprocess.Popen(command, env=environment(), **options)
+        STARTED.append(subprocess.Popen(command, env=environment(), **options))
+        return STARTED[-1]
 
 
 def environment():

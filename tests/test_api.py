@@ -6,7 +6,7 @@ from pathlib import Path
 import typer
 
 import posx
-import posx.cli
+from posx.cli.application import app
 from tests.helpers import tiny, write_config
 
 FUNCTIONS = {"eval": "evaluate", "list": "catalogue"}
@@ -22,7 +22,7 @@ PRINTING = {"json", "format_name", "seeds"}
 
 
 def test_each_command_has_a_function_with_its_options():
-    for name, command in typer.main.get_command(posx.cli.app).commands.items():
+    for name, command in typer.main.get_command(app).commands.items():
         offered = inspect.signature(getattr(posx, FUNCTIONS.get(name, name))).parameters
         wanted = {ARGUMENTS.get(option.name, option.name) for option in command.params} - PRINTING
         assert wanted <= set(offered), name

@@ -11,7 +11,7 @@ import pytest
 import typer
 
 import posx
-import posx.cli
+from posx.cli.application import app
 from tests.helpers import ROOT, weights, write_config
 
 RELEASE = ROOT / "tests" / "data" / "release-0.1.0"
@@ -82,7 +82,7 @@ def test_a_stored_study_trains_nothing_again_and_scores_alike(cli, study):
 
 
 def test_no_flag_or_argument_has_gone():
-    commands, surface = typer.main.get_command(posx.cli.app).commands, pinned("surface")
+    commands, surface = typer.main.get_command(app).commands, pinned("surface")
     for name, flags in surface["flags"].items():
         assert set(flags) <= {flag for option in commands[name].params for flag in option.opts}
     for name, arguments in surface["python"].items():

@@ -14,7 +14,7 @@ from posx.tasks import checked
 from posx.tasks.streams import Stream
 from posx.training import cost
 
-_LONG_SECONDS = 600
+_LONG_SECONDS = 120
 
 
 class Work(NamedTuple):

@@ -6,6 +6,9 @@ from posx.tasks.base import blank_examples
 from posx.tasks.recall import BLANK, FIRST_KEY, SEP, KeyValueTask
 from posx.tasks.streams import Integers, Stream
 
+_LATE_SHARE = 0.75  # of the training length
+_FEW_SYMBOLS = 6
+
 
 class MQAR(KeyValueTask):
     """Multi-query associative recall: pairs fill the context, so a longer one holds more.
@@ -29,9 +32,46 @@ class MQAR(KeyValueTask):
         self.max_length = min(limits.LENGTH, self.span * (options.queries + self.key_count + 1) - 1)
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
-        pairs, queries, base = self._pairs(length), self.options.queries, self.options.keys
-        numbers = random.distinct(self.key_count, pairs)[..., None]
-        keys = FIRST_KEY + numbers // base ** np.arange(self.span - 1) % base
+        keys = self._draw_keys(self.options.keys, self._pairs(length), random)
+        return self._lay_out(keys, length, random)
+
+    def curriculum(
+        self, length: int, random: Stream, train_length: int
+    ) -> tuple[Integers, Integers]:
+        """Half of an example is queries, so that a short one has few pairs and many targets.
+
+        Near the training length, every other example has the real layout, and every other one has
+        keys that share symbols, so that matching a key's last token is not enough.
+        """
+        slots = length // self.span
+        pairs = min(slots - slots // 2, self.key_count)
+        if length < max(self.min_length, _LATE_SHARE * train_length):
+            return self._lay_out(self._draw_keys(self.options.keys, pairs, random), length, random)
+        easy, real = (
+            self._lay_out(self._confusable_keys(count, random), length, random)
+            for count in (pairs, self._pairs(length))
+        )
+        is_real = random.uniform(1) < 0.5
+        return np.where(is_real, real[0], easy[0]), np.where(is_real, real[1], easy[1])
+
+    def _draw_keys(self, symbols: int, pairs: int, random: Stream) -> Integers:
+        """[B, pairs, key_tokens] of distinct keys, over the first `symbols` symbols."""
+        numbers = random.distinct(symbols**self.options.key_tokens, pairs)[..., None]
+        return numbers // symbols ** np.arange(self.options.key_tokens) % symbols
+
+    def _confusable_keys(self, pairs: int, random: Stream) -> Integers:
+        usual = self._draw_keys(self.options.keys, pairs, random)
+        few = min(_FEW_SYMBOLS, self.options.keys)
+        if self.options.key_tokens == 1 or few**self.options.key_tokens < pairs:
+            return usual
+        symbols = random.distinct(self.options.keys, few)[:, None]
+        alike = np.take_along_axis(symbols, self._draw_keys(few, pairs, random), axis=2)
+        return np.where(random.uniform(1)[..., None] < 0.5, alike, usual)
+
+    def _lay_out(self, symbols: Integers, length: int, random: Stream) -> tuple[Integers, Integers]:
+        """Queries fill the room that these keys' pairs leave."""
+        keys, pairs = FIRST_KEY + symbols, symbols.shape[1]
+        queries = length // self.span - pairs
         values = self.first_value + random.integers(self.options.values, pairs)
         asked = np.arange(random.count)[:, None], random.integers(pairs, queries)
 
@@ -41,14 +81,6 @@ class MQAR(KeyValueTask):
         tokens[:, length % self.span :] = np.hstack([stored, questions]).reshape(random.count, -1)
         targets[:, length - 1 - self.span * (queries - 1) :: self.span] = values[asked]
         return tokens, targets
-
-    def curriculum(
-        self, length: int, random: Stream, train_length: int
-    ) -> tuple[Integers, Integers]:
-        """Half of each example is queries, so that a short one has few pairs and many targets."""
-        slots = length // self.span
-        queries = max(slots // 2, slots - self.key_count)
-        return self._with(queries=queries).generate(length, random)
 
     def source(self, tokens: list[int]) -> int:
         size = self.options.key_tokens

@@ -40,7 +40,7 @@ def operations(device):
 
 
 def speed(device, peer_steps=None, names=("rope", "t5")):
-    """`peer_steps(config, device, first, count)` gives the work of that many of the peer's steps."""
+    """`peer_steps(config, device, first, count)` gives the work of that many peer steps."""
     rows = []
     for name in names:
         stacks = {size: _stack(name, size, device) for size in SIZES}

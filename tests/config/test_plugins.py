@@ -135,7 +135,7 @@ def test_tied_weights_are_saved_and_prints_stay_off_json(cli, study, config):
     [
         ("return 1 / self.vocab_size", "return 16", "First.chance gave 16"),
         ("return tokens, targets", "return tokens / 3, targets", "not a whole number"),
-        ("return tokens, targets", "raise SystemExit", "first.py:25: SystemExit"),
+        ("return tokens, targets", "raise SystemExit", "first.py:23: SystemExit"),
     ],
 )
 @pytest.mark.parametrize("command", ["train", "sweep"])

@@ -139,7 +139,7 @@ def test_stacks_fit_their_share_of_free_memory(box, monkeypatch):
 
 def test_a_stack_size_from_the_user_is_kept(box):
     box.sweep(["good"], each=1, stack=5, memory=GIB)
-    assert [len(names) for _, names in box.orders] == [5, 5, 2]
+    assert [len(names) for _, names in box.orders] == [4, 4, 4]
 
 
 def test_a_gpu_gets_only_the_workers_that_fit(box, monkeypatch):

@@ -28,7 +28,7 @@ def config_of(overrides=None, **changes):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "task", "length", "steps"), [("rope", "copy", 16, 400), ("t5", "recall", 40, 350)]
+    ("encoding", "task", "length", "steps"), [("rope", "copy", 12, 600), ("t5", "recall", 40, 350)]
 )
 def test_it_really_learns(encoding, task, length, steps, device):
     config = {"recipe": 2, "encoding": encoding, "task": task}

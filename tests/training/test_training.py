@@ -198,6 +198,9 @@ class OnOneDevice(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.ndim]
         assert len({x.device for x in tensors}) <= 1, operation
+        if operation is torch.ops.aten._fused_adamw_.tensor_lr:  # which has no meta kernel
+            assert kwargs["lr"].is_cpu
+            operation, kwargs = torch.ops.aten._fused_adamw_.default, {**kwargs, "lr": 0.0}
         return operation(*args, **(kwargs or {}))
 
 
