@@ -1,4 +1,5 @@
 # ALiBi's linear bias, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: alibi
 task: copy

@@ -1,4 +1,5 @@
 # The bits of the position added to the embeddings, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: binary
 task: copy

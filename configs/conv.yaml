@@ -1,4 +1,5 @@
 # A causal convolution, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: conv
 task: copy

@@ -1,4 +1,5 @@
 # The cells of wider.yaml at 6 layers, where more of them learn
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 model: {layers: 6}
 eval: {lengths: [64, 128, 256, 512, 1024]}

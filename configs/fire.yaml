@@ -1,4 +1,5 @@
 # FIRE's learned bias, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: fire
 task: copy

@@ -1,4 +1,5 @@
 # Forget gates, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: fox
 task: copy

@@ -1,4 +1,5 @@
 # Short windows on half of the heads, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: hard_alibi
 task: copy

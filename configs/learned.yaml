@@ -1,4 +1,5 @@
 # A trained vector for each position, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: learned
 task: copy

@@ -1,4 +1,5 @@
 # ALiBi on half of the heads and nothing on the rest, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: nape
 task: copy

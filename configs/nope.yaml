@@ -1,4 +1,5 @@
 # No encoding, the control, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: nope
 task: copy

@@ -1,4 +1,5 @@
 # RoPE on half of each head, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: {name: rope, fraction: 0.5}
 task: copy

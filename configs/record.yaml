@@ -1,5 +1,6 @@
 # Copies 2,048 tokens after training on 64: one wide head over a convolution, 3 seeds
 # For one seed: posx train --config record.yaml --set seed=1
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 1  # it was tuned on this one
 encoding: {name: conv, fixed_log_scale: 0.22}
 task: {name: copy, vocab: 64}

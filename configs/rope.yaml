@@ -1,4 +1,5 @@
 # Rotary positions, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: {name: rope, base: 10000, layout: interleaved}
 task: copy

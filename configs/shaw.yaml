@@ -1,4 +1,5 @@
 # Shaw's relative key and value vectors, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: shaw
 task: copy

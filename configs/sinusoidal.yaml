@@ -1,4 +1,5 @@
 # Sinusoids added to the embeddings, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: {name: sinusoidal, base: 10000}
 task: copy

@@ -1,4 +1,5 @@
 # T5's bucketed bias, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: t5
 task: copy

@@ -1,4 +1,5 @@
 # Transformer-XL's relative terms, on copy
+# yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding: xl
 task: copy

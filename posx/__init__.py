@@ -6,8 +6,11 @@ The names in `__all__` are the whole Python interface; every submodule is privat
 from importlib import import_module
 from typing import Any
 
+from posx.encodings import CLASS_HOMES as _ENCODING_HOMES
+
 __version__ = "0.1.0"
 
+_TASKS = "Addition Copy FlipFlop MQAR MQMTAR Parity Recall Reverse Sort Text Zoology"
 # Imported on first use, so that `posx --help` and `posx report` never load torch.
 _HOMES = {
     "Block": "posx.encodings.base",
@@ -22,13 +25,19 @@ _HOMES = {
     "catalogue": "posx.api",
     "check": "posx.api",
     "evaluate": "posx.api",
+    "figures": "posx.api",
     "init": "posx.api",
     "load_run": "posx.api",
+    "remove": "posx.api",
     "report": "posx.api",
+    "runs": "posx.api",
+    "schema": "posx.api",
     "sample": "posx.api",
     "show": "posx.api",
     "sweep": "posx.api",
     "train": "posx.api",
+    **_ENCODING_HOMES,
+    **{name: f"posx.tasks.{name.lower()}" for name in _TASKS.split()},
 }
 __all__ = list(_HOMES)
 

@@ -6,17 +6,20 @@ works without torch.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from operator import index
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from posx.errors import warn
-from posx.jobs.events import ignore
+from posx.jobs.events import Listener, ignore
 from posx.store.folders import Results
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from pandas import DataFrame
 
     from posx.config.grid import Overrides
@@ -26,7 +29,8 @@ if TYPE_CHECKING:
     from posx.store.runs import Run
 
 Lengths = int | str | Sequence[int | str] | None
-Spec = str | Path | Mapping[str, Any]  # an encoding or a task, as a config names it
+Words = str | Sequence[str]
+Spec = str | Path | type | Mapping[str, Any]  # an encoding or a task, as a config names it
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -55,15 +59,17 @@ def train(
     threads: int | None = None,
     force: bool = False,
     trust_code: bool = False,
+    progress: bool | None = None,
 ) -> DataFrame:
     """Train one run. Returns its row at the training length, with the run's `path`."""
-    from posx.config.study import load_study
     from posx.jobs import commands
     from posx.jobs.slots import Resources
-    from posx.reports.rows import to_frame
+    from posx.reports.exchange import to_frame
 
-    study, resources = load_study(config, overrides, trust_code), Resources(device, threads=threads)
-    folder, row = commands.train(study, Results(Path(out)), resources, force, ignore)
+    results, resources = Results(Path(out)), Resources(device, threads=threads)
+    study = commands.read_study(config, overrides, results, trust_code)
+    with _listening(progress, force) as listener:
+        folder, row = commands.train(study, results, resources, force, listener)
     return to_frame([row]).assign(path=str(folder.path))
 
 
@@ -75,16 +81,27 @@ def evaluate(
     *,
     extend: str | Sequence[str] | None = None,
     all_runs: bool = False,
+    where: Words = (),
+    find_break: bool = False,
     out: str | Path = "results",
     device: str = "auto",
     trust_code: bool = False,
+    progress: bool | None = None,
 ) -> DataFrame:
-    """Score runs (by default the one trained last), and rewrite the tables."""
-    from posx.jobs import commands
+    """Score runs (by default the one trained last), and rewrite the tables.
 
-    folders = commands.choose_runs(Results(Path(out)), _several(runs), all_runs)
+    With `find_break`, a row gives a length that a run `holds_at`, and one that it `fails_at`.
+    """
+    import pandas as pd
+
+    from posx.jobs import commands, picking
+
+    folders = picking.choose_runs(Results(Path(out)), _several(runs), all_runs, _several(where))
     changes = _with_scoring(overrides, lengths, extend)
-    return _rows_of(commands.evaluate(folders, changes, device, trust_code, ignore))
+    with _listening(progress) as listener:
+        outcome = commands.evaluate(folders, changes, device, trust_code, listener, find_break)
+    rows = _rows_of(outcome)
+    return pd.DataFrame(outcome.breaks) if find_break else rows
 
 
 @_uses_torch
@@ -106,6 +123,7 @@ def sweep(
     slurm: bool = False,
     wait: bool = True,
     trust_code: bool = False,
+    progress: bool | None = None,
 ) -> DataFrame:
     """Train and score a grid, and rewrite the tables.
 
@@ -113,18 +131,16 @@ def sweep(
     """
     import pandas as pd
 
-    from posx.config.study import load_study
     from posx.jobs import commands
     from posx.jobs.slots import Resources
 
-    study = load_study(config, _with_scoring(overrides, lengths, extend), trust_code)
-    results, resources = (
-        Results(Path(out)),
-        Resources(device, workers, runs_per_gpu, threads, stack),
-    )
+    results, changes = Results(Path(out)), _with_scoring(overrides, lengths, extend)
+    study = commands.read_study(config, changes, results, trust_code)
+    resources = Resources(device, workers, runs_per_gpu, threads, stack)
     if not dry_run:
         how = {"force": force, "on_slurm": slurm, "wait": wait, "with_figures": figures}
-        rows = _rows_of(commands.sweep(study, results, resources, ignore, **how))
+        with _listening(progress, force) as listener:
+            rows = _rows_of(commands.sweep(study, results, resources, listener, **how))
         if wait:
             return rows
     return pd.DataFrame(commands.sweep_state(study, results, force and dry_run))
@@ -138,6 +154,10 @@ def report(
     overrides: OverrideSource = None,
     best: str | None = None,
     baseline: str | None = None,
+    metrics: Words = (),
+    x: str | None = None,
+    intervals: bool = False,
+    tensorboard: bool = False,
     figures: bool = True,
     trust_code: bool = False,
 ) -> DataFrame:
@@ -146,18 +166,72 @@ def report(
 
     from posx.jobs import reporting
 
-    document = reporting.report(
-        [Path(source) for source in sources],
-        Path(out),
-        where=_several(where),
-        config=config,
-        overrides=overrides,
-        best=best,
-        baseline=baseline,
-        with_figures=figures,
-        trust_code=trust_code,
-    )
+    look = {"where": _several(where), "best": best, "baseline": baseline, "x": x}
+    asked = {
+        **look,
+        "metrics": _several(metrics),
+        "intervals": intervals,
+        "tensorboard": tensorboard,
+    }
+    paths = [Path(source) for source in sources]
+    document = reporting.report(paths, Path(out), asked, config, overrides, trust_code, figures)
     return pd.DataFrame(document.summary())
+
+
+def figures(
+    *sources: str | Path,
+    out: str | Path = "results",
+    where: Words = (),
+    config: ConfigSource | None = None,
+    overrides: OverrideSource = None,
+    best: str | None = None,
+    metrics: Words = (),
+    x: str | None = None,
+    intervals: bool = False,
+    trust_code: bool = False,
+) -> dict[str, Figure]:
+    """The report's figures, to restyle and save, by the names of their files. Writes nothing."""
+    from posx.jobs.reporting import view_of
+    from posx.reports import read_report
+    from posx.reports.drawing import draw
+
+    asked = {"where": _several(where), "best": best, "x": x, "intervals": intervals}
+    paths, asked["metrics"] = [Path(source) for source in sources], _several(metrics)
+    view = view_of(paths, Path(out), asked, config, overrides, trust_code)
+    return {
+        name: found.figure for name, found in draw(*read_report(paths, Path(out), view)).items()
+    }
+
+
+def runs(where: Words = (), *, out: str | Path = "results") -> DataFrame:
+    """A row for each run: its `state`, `score`, cost, and the settings in which it `differs`."""
+    import pandas as pd
+
+    from posx.reports.inventory import list_runs
+
+    return pd.DataFrame(list_runs(Results(Path(out)), _several(where)))
+
+
+def remove(
+    runs: str | Path | Sequence[str | Path] = (),
+    *,
+    failed: bool = False,
+    where: Words = (),
+    out: str | Path = "results",
+) -> list[str]:
+    """Delete runs, without asking, and return their names."""
+    from posx.jobs import picking
+
+    folders = picking.runs_to_remove(Results(Path(out)), _several(runs), failed, _several(where))
+    picking.remove(folders)
+    return [folder.path.name for folder in folders]
+
+
+def schema() -> dict[str, Any]:
+    """The JSON Schema of a config."""
+    from posx.config.json_schema import config_schema
+
+    return config_schema()
 
 
 def init(folder: str | Path = ".") -> dict[str, list[str]]:
@@ -221,23 +295,25 @@ def show(
 def check(
     encodings: Spec | Sequence[Spec] = (), overrides: OverrideSource = None, *, device: str = "auto"
 ) -> DataFrame:
-    """Test that encodings keep the contract, by default all built-in ones. A row is one check."""
+    """Test encodings or tasks, by default each built-in encoding. A row is one check."""
     import pandas as pd
 
     from posx.devices import choose_device
-    from posx.diagnostics.checks import run_checks, subjects
+    from posx.diagnostics.contracts import run_checks, subjects
 
-    configs, chosen = subjects(_several(encodings), overrides), choose_device(device)
-    return pd.DataFrame([vars(found) for config in configs for found in run_checks(config, chosen)])
+    tested, chosen = subjects(_several(encodings), overrides), choose_device(device)
+    return pd.DataFrame([found for subject in tested for found in run_checks(subject, chosen)])
 
 
 @_uses_torch
-def load_run(path: str | Path, *, device: str = "cpu", trust_code: bool = False) -> Run:
-    """A trained run, with its `config`, `model`, `name` and `path`."""
+def load_run(
+    path: str | Path, *, out: str | Path = "results", device: str = "cpu", trust_code: bool = False
+) -> Run:
+    """A trained run, with its `config`, `model`, `name`, `path` and `predict`."""
     from posx.devices import choose_device
     from posx.store.runs import open_run, stored_config
 
-    folder = Results(Path("results")).find(path)
+    folder = Results(Path(out)).find(path)
     return open_run(folder, stored_config(folder, trust_code), choose_device(device))
 
 
@@ -269,8 +345,19 @@ def build_encoding(
     return new_encoding(component, sizes, seed)
 
 
+def _listening(progress: bool | None, forced: bool = False) -> AbstractContextManager[Listener]:
+    """By default, progress is shown where someone is watching: at a terminal or in a notebook."""
+    if progress is None:
+        progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    if not progress:
+        return nullcontext(ignore)
+    from posx.jobs.progress import showing_progress
+
+    return showing_progress(forced)
+
+
 def _several(value: Any) -> list[Any]:
-    return [value] if isinstance(value, str | Path | Mapping) else list(value)
+    return [value] if isinstance(value, str | Path | Mapping | type) else list(value)
 
 
 def _with_scoring(overrides: OverrideSource, lengths: Lengths, extend: object) -> Overrides:
@@ -282,7 +369,7 @@ def _with_scoring(overrides: OverrideSource, lengths: Lengths, extend: object) -
 
 
 def _rows_of(outcome: Outcome) -> DataFrame:
-    from posx.reports.rows import to_frame
+    from posx.reports.exchange import to_frame
 
     for run, reason in outcome.failures.items():
         warn(f"{run} failed: {reason}")

@@ -2,9 +2,10 @@
 
 import difflib
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 class PosxError(Exception):
@@ -65,3 +66,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def printable(text: str) -> str:
     """With a space for each control character but the line break, since a terminal obeys them."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
+
+
+def say(text: str) -> None:
+    """A line for the user, on stderr."""
+    with suppress(OSError):  # a dropped terminal must not fail a run
+        print(printable(text), file=sys.stderr, flush=True)

@@ -11,10 +11,18 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import posx
+from posx.encodings import ENCODINGS
 from posx.training.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parent.parent
 SIX = ["sinusoidal", "learned", "shaw", "t5", "rope", "alibi"]
+MIX = {"name": "mix", "parts": [{"name": "rope", "window": 8, "layers": [0]}, "shaw", "fox"]}
+# Each built-in encoding, and each option that takes a path of its own through attention.
+SPECS = [
+    *(MIX if name == "mix" else name for name in ENCODINGS),
+    {"name": "alibi", "entmax": 1.5},
+    {"name": "t5", "window": 5, "log_scale": True},
+]
 STARTED = []  # the processes of this test, which are killed after it
 
 

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from posx.reports import latex, markdown
 from posx.reports.document import Document
-from posx.reports.rows import read_csv
+from posx.reports.exchange import read_csv
 from posx.reports.tables import NOTHING, number, unsolved_flag
 from tests.helpers import ROOT
 

@@ -9,7 +9,7 @@ import posx
 from posx.cli.application import app
 from tests.helpers import tiny, write_config
 
-FUNCTIONS = {"eval": "evaluate", "list": "catalogue"}
+FUNCTIONS = {"eval": "evaluate", "list": "catalogue", "rm": "remove"}
 ARGUMENTS = {
     "settings": "overrides",
     "every": "all_runs",
@@ -18,11 +18,13 @@ ARGUMENTS = {
     # Short for keys under `slurm:`.
     **dict.fromkeys(["partition", "time", "gpus", "account", "array_limit"], "overrides"),
 }
-PRINTING = {"json", "format_name", "seeds"}
+PRINTING = {"json", "format_name", "seeds", "yes"}
 
 
 def test_each_command_has_a_function_with_its_options():
     for name, command in typer.main.get_command(app).commands.items():
+        if name == "predict":  # a method of what load_run returns
+            continue
         offered = inspect.signature(getattr(posx, FUNCTIONS.get(name, name))).parameters
         wanted = {ARGUMENTS.get(option.name, option.name) for option in command.params} - PRINTING
         assert wanted <= set(offered), name

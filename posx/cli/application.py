@@ -3,18 +3,36 @@
 import logging
 import warnings
 from contextlib import nullcontext
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from posx import __version__
-from posx.cli import experiment, explore, report, show
-from posx.cli.output import only_json_on_stdout, say
+from posx.cli import experiment, explore, report, show, study
+from posx.cli.output import only_json_on_stdout
 from posx.cli.slips import check_for_slips
 from posx.config.plugins import describe_error, plugin_line
-from posx.errors import PosxError
+from posx.errors import PosxError, say
+
+_SECTIONS = {
+    "Run an experiment": ["train", "eval", "sweep"],
+    "Read the results": ["report", "runs", "show", "predict"],
+    "Set up and tidy a study": ["init", "list", "sample", "check", "schema", "rm"],
+}
+
+
+class _Commands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                rows = [(n.ljust(width), self.commands[n].get_short_help_str(200)) for n in names]
+                formatter.write_dl(rows)
+
 
 app = typer.Typer(
-    add_completion=False,
+    cls=_Commands,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # rich's help takes longer to import than all the rest
@@ -29,6 +47,10 @@ app.command("list")(explore.list_all)
 app.command()(explore.sample)
 app.command()(show.show)
 app.command()(explore.check)
+app.command()(explore.schema)
+app.command()(study.runs)
+app.command("rm")(study.remove)
+app.command()(study.predict)
 
 
 def _print_version(asked: bool) -> None:

@@ -7,15 +7,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from posx.cli import flags
-from posx.cli.output import print_json, say, stdout_console
-from posx.errors import InputError
+from posx.cli.output import print_json, stdout_console
+from posx.errors import InputError, say
 
 if TYPE_CHECKING:
     from posx.config.grid import Overrides
     from posx.jobs.commands import Outcome
 
 ConfigFile = Annotated[
-    str, Option("--config", metavar="FILE", help="A path, a file in ./configs, or a preset.")
+    str,
+    Option(
+        "--config",
+        metavar="FILE",
+        help="A path, a file in ./configs, or a preset.",
+        autocompletion=flags.config_names,
+    ),
 ]
 Lengths = Annotated[
     list[str] | None,
@@ -24,7 +30,10 @@ Lengths = Annotated[
 Extend = Annotated[
     list[str] | None,
     Option(
-        "--extend", metavar="LIST", help="linear,ntk,yarn for RoPE; clamp,interpolate for learned."
+        "--extend",
+        metavar="LIST",
+        help="Test-time methods: linear,ntk,yarn,rerope for RoPE; clamp,interpolate for learned; "
+        "window for any; or a .py file.",
     ),
 ]
 
@@ -44,14 +53,14 @@ def train(
     json: flags.Json = False,
 ) -> None:
     """Train one run, and score it at the training length."""
-    from posx.cli.progress import showing_progress
-    from posx.config.study import load_study
     from posx.jobs import commands
+    from posx.jobs.progress import showing_progress
     from posx.jobs.slots import Resources
-    from posx.reports.tables import number
+    from posx.reports.tables import headline, number
     from posx.store.folders import Results
 
-    study, resources = load_study(config, settings, trust_code), Resources(device, threads=threads)
+    study = commands.read_study(config, settings, Results(out), trust_code)
+    resources = Resources(device, threads=threads)
     with showing_progress(force) as listener:
         folder, row = commands.train(study, Results(out), resources, force, listener)
     if json:
@@ -59,10 +68,16 @@ def train(
         steps = trained and trained.steps
         print_json({**vars(row), "run": str(folder.path), "name": row.run, "steps": steps})
         return
+    if row.metric.learned_at is None:
+        level = getattr(row, row.metric.chance_key) or 0
+        scores = f"{headline(row)} ({row.baseline or 'chance'} {level:.3f})"
+    else:
+        scores = (
+            f"exact match {number(row.exact_match or 0)}, "
+            f"token accuracy {number(row.token_accuracy or 0)} (chance {row.chance:.3f})"
+        )
     print(
-        f"{row.label} on {row.task_label} at length {row.length}: "
-        f"exact match {number(row.exact_match or 0)}, "
-        f"token accuracy {number(row.token_accuracy or 0)} (chance {row.chance:.3f}), "
+        f"{row.label} on {row.task_label} at length {row.length}: {scores}, "
         f"{'solved' if row.solved else 'NOT solved'}\nRun: {folder.path}"
     )
 
@@ -70,11 +85,20 @@ def train(
 def evaluate(
     runs: Annotated[
         list[str] | None,
-        Argument(metavar="[RUN]...", help="Names or paths. Default: the last trained."),
+        Argument(
+            metavar="[RUN]...",
+            help="Names or paths. Default: the last trained.",
+            autocompletion=flags.run_names,
+        ),
     ] = None,
     lengths: Lengths = None,
     extend: Extend = None,
     every: Annotated[bool, Option("--all", help="Score every run in the folder.")] = False,
+    where: flags.Where = None,
+    find_break: Annotated[
+        bool,
+        Option("--find-break", help="Search for the length at which the score falls below 0.9."),
+    ] = False,
     settings: flags.Settings = None,
     out: flags.Out = flags.DEFAULT_OUT,
     device: flags.Device = "auto",
@@ -82,15 +106,15 @@ def evaluate(
     json: flags.Json = False,
 ) -> None:
     """Score trained runs at any lengths."""
-    from posx.cli.progress import showing_progress
-    from posx.jobs import commands
+    from posx.jobs import commands, picking
+    from posx.jobs.progress import showing_progress
     from posx.store.folders import Results
 
     changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend})
-    folders = commands.choose_runs(Results(out), runs or [], every)
+    folders = picking.choose_runs(Results(out), runs or [], every, where or ())
     with showing_progress() as listener:
-        outcome = commands.evaluate(folders, changes, device, trust_code, listener)
-    _finish(outcome, json)
+        outcome = commands.evaluate(folders, changes, device, trust_code, listener, find_break)
+    _finish(outcome, json, find_break)
 
 
 def sweep(
@@ -127,9 +151,8 @@ def sweep(
     json: flags.Json = False,
 ) -> None:
     """Train and score a grid. Running it again does only what is missing."""
-    from posx.cli.progress import showing_progress
-    from posx.config.study import load_study
     from posx.jobs import commands
+    from posx.jobs.progress import showing_progress
     from posx.jobs.slots import Resources
     from posx.store.folders import Results
 
@@ -144,7 +167,8 @@ def sweep(
     if given and not slurm:
         raise InputError(f"{given[0]} is for a cluster; add --slurm")
     changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend, **cluster})
-    study, results = load_study(config, changes, trust_code), Results(out)
+    results = Results(out)
+    study = commands.read_study(config, changes, results, trust_code)
     if dry_run:
         _print_states(commands.sweep_state(study, results, force), json)
         return
@@ -198,14 +222,15 @@ def _print_states(states: list[dict[str, Any]], json: bool) -> None:
         print(summary(sum(s["core_seconds"] for s in left), max(s["bytes"] for s in left)))
 
 
-def _finish(outcome: "Outcome", json: bool) -> None:
+def _finish(outcome: "Outcome", json: bool, breaks: bool = False) -> None:
     from posx.reports import terminal
-    from posx.reports.document import Document
 
     if json:
-        print_json([vars(row) for row in outcome.rows])
+        print_json(outcome.breaks if breaks else [vars(row) for row in outcome.rows])
+    elif breaks:
+        terminal.show_breaks(outcome.breaks, stdout_console())
     else:
-        terminal.show(Document(outcome.rows), stdout_console())
+        terminal.show(outcome.document(), stdout_console())
     for results in outcome.reported:
         say(f"Wrote {_written(results.path)}")
     if outcome.failures:

@@ -7,7 +7,8 @@ from typer import Argument, Exit, Option
 
 from posx import limits
 from posx.cli import flags
-from posx.cli.output import print_json, say, stdout_console
+from posx.cli.output import print_json, stdout_console
+from posx.errors import say
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -49,7 +50,7 @@ def list_all(json: flags.Json = False) -> None:
             for cell in (f"absolute, {kind}", f"relative, {kind}")
         ]
         grid.add_row(kind, *("\n".join(cell) for cell in cells))
-    grid.caption = "nope, the control, has no encoding."
+    grid.caption = "nope, the control, has no encoding, and mix combines several."
     options = _table("Their options", "encoding", "options", "--extend")
     options.caption = f"Any encoding also takes {', '.join(Encoding.Options.model_fields)}."
     for entry in found["encodings"]:
@@ -96,32 +97,45 @@ def sample(
 def check(
     encodings: Annotated[
         list[str] | None,
-        Argument(metavar="[ENCODING]...", help="Names or .py files. Default: all built in."),
+        Argument(metavar="[ENCODING|TASK]...", help="Names or .py files. Default: each encoding."),
     ] = None,
     settings: flags.Settings = None,
     device: flags.Device = "auto",
     json: flags.Json = False,
 ) -> None:
-    """Test that encodings keep the contract."""
+    """Test that encodings or tasks keep their contract."""
     from posx import devices
-    from posx.diagnostics.checks import CHECKS, run_checks, subjects
+    from posx.diagnostics.contracts import run_checks, subjects
 
-    chosen = devices.choose_device(device)
-    table, findings = _table(f"On {chosen}", "encoding", *CHECKS), []
-    for config in subjects(encodings or (), settings):
-        say(f"Checking {config.encoding.label}")
-        found = run_checks(config, chosen)
-        table.add_row(config.encoding.label, *("ok" if f.passed else "FAIL" for f in found))
-        findings += found
+    chosen, findings, remarks = devices.choose_device(device), [], []
+    tables: dict[str, Table] = {}
+    for subject in subjects(encodings or (), settings):
+        say(f"Checking {subject.label}")
+        findings += (found := run_checks(subject, chosen))
+        names = [finding["check"] for finding in found]
+        table = tables.setdefault(subject.kind, _table(f"On {chosen}", subject.kind, *names))
+        verdicts = ["ok" if finding["passed"] else "FAIL" for finding in found]
+        table.add_row(subject.label, *verdicts)
+        remarks += [
+            f"{subject.label}: {finding['check']}: {verdict}: {finding['detail']}"
+            for finding, verdict in zip(found, verdicts, strict=True)
+            if finding["detail"]
+        ]
     if json:
-        print_json([vars(finding) for finding in findings])
+        print_json(findings)
     else:
-        table.padding = (0, 0)
-        stdout_console().print(table)
-        for finding in (finding for finding in findings if finding.detail):
-            verdict = "ok" if finding.passed else "FAIL"
-            print(f"{finding.encoding}: {finding.check}: {verdict}: {finding.detail}")
-    raise Exit(not all(finding.passed for finding in findings))
+        for table in tables.values():
+            table.padding, table.columns[0].overflow = (0, 0), "fold"
+            stdout_console().print(table)
+        print(*remarks, sep="\n", end="\n" * bool(remarks))
+    raise Exit(not all(finding["passed"] for finding in findings))
+
+
+def schema(json: flags.Json = False) -> None:
+    """Print the JSON Schema of a config, for an editor."""
+    from posx.config.json_schema import config_schema
+
+    print_json(config_schema(), indent=None if json else 1)
 
 
 def _table(title: str, *columns: Any) -> "Table":

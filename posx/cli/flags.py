@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 DEFAULT_OUT = Path("results")
 
@@ -28,3 +28,22 @@ TablesOnly = Annotated[
     bool,
     Option("--tables-only", help="Skip the figures and report.html, which take a few seconds."),
 ]
+Where = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help="Keep only what matches, such as task=copy. Repeatable."),
+]
+
+
+def run_names(context: Context, incomplete: str) -> list[str]:
+    """For shell completion, as is `config_names`."""
+    runs = Path(context.params.get("out") or DEFAULT_OUT) / "runs"
+    return sorted(path.name for path in runs.glob("[!.]*") if path.name.startswith(incomplete))
+
+
+def config_names(incomplete: str) -> list[str]:
+    from posx.config.presets import preset_files
+
+    folder = Path(f"{incomplete}x").parent
+    nearby = [str(path) for path in folder.glob("*.y*ml")]
+    names = [path.name for path in (*Path("configs").glob("*.y*ml"), *preset_files())]
+    return sorted({name for name in (*nearby, *names) if name.startswith(incomplete)})

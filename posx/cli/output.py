@@ -5,21 +5,16 @@ import io
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TextIO
 
-from posx.errors import printable
+from posx.errors import say
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 _json_stream: ContextVar[TextIO | None] = ContextVar("json_stream", default=None)
-
-
-def say(text: str) -> None:
-    with suppress(OSError):  # a dropped terminal must not fail a run
-        print(printable(text), file=sys.stderr, flush=True)
 
 
 class _Outlet(io.FileIO):
@@ -68,8 +63,8 @@ def only_json_on_stdout() -> Iterator[None]:
         _json_stream.reset(token)
 
 
-def print_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False), file=_json_stream.get())
+def print_json(value: Any, indent: int | None = None) -> None:
+    print(json.dumps(value, allow_nan=False, indent=indent), file=_json_stream.get())
 
 
 def stdout_console() -> "Console":

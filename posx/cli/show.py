@@ -11,7 +11,12 @@ from posx.cli.output import print_json, stdout_console
 
 def show(
     subject: Annotated[
-        str, Argument(metavar="ENCODING|RUN|order", help="A name, a .py file or a run.")
+        str,
+        Argument(
+            metavar="ENCODING|RUN|order",
+            help="A name, a .py file or a run.",
+            autocompletion=flags.run_names,
+        ),
     ],
     length: Annotated[
         str | None,
@@ -93,7 +98,7 @@ def _print_run(found: dict[str, Any]) -> None:
 
     console, example = stdout_console(), found["example"]
     print(f"{found['run']}: trained at {found['train_length']}, examined at {found['length']}\n")
-    print("Token accuracy, with one change at a time:")
+    print(f"{found['metric'].replace('_', ' ').capitalize()}, with one change at a time:")
     for name, accuracy in found["probes"].items():
         why_not = found["not_applicable"].get(name)
         print(f"  {LABELS[name]:<42} {f'no test: {why_not}' if why_not else f'{accuracy:.3f}'}")

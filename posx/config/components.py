@@ -1,6 +1,8 @@
 """The encoding and the task that a config names, built in or from a user's file."""
 
+import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,19 +12,32 @@ from posx.config.identity import describe_options
 from posx.config.plugins import Plugin
 from posx.config.validation import under, validate
 from posx.encodings import ENCODINGS
-from posx.encodings.base import Encoding, Sizes
-from posx.errors import InputError, OptionError, suggest
+from posx.encodings.base import Encoding, Sizes, common_option
+from posx.encodings.mix import Mix
+from posx.errors import InputError, OptionError, suggest, warn
 from posx.options import Options
 from posx.tasks import TASKS
 from posx.tasks.base import Task
 
-# Takes "encoding" or "task", and the path as the config spells it.
+# Takes the key that names the file, such as "task" or "encoding.parts.0", and the path as spelled.
 PluginFinder = Callable[[str, str], Plugin]
 
 _BUILT_IN: dict[str, Mapping[str, type]] = {"encoding": ENCODINGS, "task": TASKS}
 _BASES = {"encoding": Encoding, "task": Task}
 _DEFAULTS = {"encoding": "rope", "task": "copy"}
-_OTHER_NAMES = {"rotary": "rope", "ape": "learned", "absolute": "learned", "relative": "shaw"}
+_OTHER_NAMES = {
+    "rotary": "rope",
+    "ape": "learned",
+    "absolute": "learned",
+    "relative": "shaw",
+    "zoology_mqar": "zoology",
+    "lm": "text",
+}
+_OPTIONS_BY_NAME = {
+    **dict.fromkeys(["p_rope", "prope"], "name: rope, proportion: 0.75"),
+    "entmax": "name: nope, entmax: 1.5",
+    "window": "name: rope, window: 16",
+}
 
 
 @dataclass(frozen=True)
@@ -45,31 +60,97 @@ class Component:
             for key, value in self.options.model_dump(mode="json").items()
             if getattr(self.options, key) != {**defaults, **self.derived}[key]
         }
-        return f"{self.name}({describe_options(changed)})" if changed else self.name
+        if self.reads_data and changed.get("path"):
+            changed["path"] = Path(changed["path"]).name
+        inside = [part.label for part in self.parts] + [describe_options(changed)] * bool(changed)
+        return f"{self.name}({', '.join(inside)})" if inside else self.name
+
+    @property
+    def parts(self) -> "list[Component]":
+        return self.options.parts if self.cls is Mix else []
+
+    def members(self, key: str) -> "dict[str, Component]":
+        """Itself and any parts, by their keys in a config."""
+        return {key: self, **{f"{key}.parts.{n}": part for n, part in enumerate(self.parts)}}
+
+    @property
+    def reads_data(self) -> bool:
+        return issubclass(self.cls, Task) and self.cls.data_fingerprint is not Task.data_fingerprint
+
+    def with_options(self, **changes: Any) -> "Component":
+        return replace(self, options=self.options.model_copy(update=changes))
+
+    def has(self, hook: str) -> bool:
+        return getattr(self.cls, hook) is not getattr(Encoding, hook)
 
     def to_dict(self, kind: str) -> dict[str, Any]:
         """As a config spells it, with a plug-in at the place where a run stores it."""
         name = f"./{kind}/{self.name}.py" if self.plugin else self.name
-        return {"name": name, **self.options.model_dump(mode="json")}
+        parts = [part.to_dict(key) for key, part in self.members(kind).items() if key != kind]
+        own = {"name": name, **self.options.model_dump(mode="json")}
+        return {**own, "parts": parts} if parts else own
 
 
-def read_component(kind: str, spec: Any, find_plugin: PluginFinder) -> Component:
-    """`spec` is a name, a path, or a mapping of `name` and options."""
+def read_component(key: str, spec: Any, find_plugin: PluginFinder) -> Component:
+    """`spec` is a name, a path, a class, or a mapping of `name` and options."""
+    kind = key.partition(".")[0]
     options = dict(spec) if isinstance(spec, dict) else {"name": spec}
-    name = options.pop("name", _DEFAULTS[kind])
-    plugin = None
-    if isinstance(name, str) and _is_plugin(name):
+    given = options.pop("name", _DEFAULTS[kind])
+    name, plugin = _named(given, key), None
+    if isinstance(name, str) and is_plugin(name):
         try:
-            plugin = find_plugin(kind, name.strip())
+            plugin = find_plugin(key, name.strip())
             cls = plugin.load(_BASES[kind])
         except InputError as error:
-            raise OptionError(kind, str(error)) from error
+            raise OptionError(key, str(error)) from error
+        if isinstance(given, type) and cls.__name__ != given.__name__:
+            raise OptionError(
+                key, f"{name} stands for {cls.__name__}; give {given.__name__} a file"
+            )
         name = Path(plugin.path).stem
         _check_options_class(kind, cls, plugin)
     else:
-        name = _built_in_name(kind, name)
+        name = _built_in_name(key, name)
         cls = _BUILT_IN[kind][name]
-    return Component(name, cls, validate(cls.Options, kind, options, ["name"]), plugin)
+    read = validate(cls.Options, key, options, ["name"])
+    if cls is Mix:
+        read = read.model_copy(update={"parts": _read_parts(key, read.parts, find_plugin)})
+    return Component(name, cls, read, plugin)
+
+
+def _read_parts(key: str, specs: list[Any], find_plugin: PluginFinder) -> list[Component]:
+    if key != "encoding":
+        raise OptionError(key, "a mix can't hold a mix; list all of the parts in one")
+    if not specs:
+        raise OptionError(key, "list its parts, as in `{name: mix, parts: [rope, alibi]}`")
+    parts = [read_component(f"{key}.parts.{n}", spec, find_plugin) for n, spec in enumerate(specs)]
+    for index, part in enumerate(parts):
+        for option in ("random_offset", "randomized"):
+            if getattr(part.options, option):
+                place = f"{key}.parts.{index}.{option}"
+                raise OptionError(place, "the parts share their positions, so set this on the mix")
+    return parts
+
+
+def _named(given: Any, key: str) -> Any:
+    """A class stands for its name or its file. A run must store code that it can load again."""
+    kind = key.partition(".")[0]
+    if isinstance(given, _BASES[kind]):
+        raise OptionError(key, "give the class or its file, and any options beside it as `name`")
+    if not isinstance(given, type):
+        return given
+    for name, cls in _BUILT_IN[kind].items():
+        if cls is given:
+            return name
+    module = None if given.__module__ == "__main__" else sys.modules.get(given.__module__)
+    if module and "<locals>" not in given.__qualname__ and getattr(module, "__file__", None):
+        return inspect.getsourcefile(module)
+    raise OptionError(
+        key,
+        f"{given.__name__} has no file of its own for posx to store with the run. Start its "
+        "notebook cell with `%%writefile mine.py` and its imports, or save it as mine.py, "
+        f'and pass "{kind}": "./mine.py"',
+    )
 
 
 def fit_encoding(
@@ -90,8 +171,6 @@ def fit_encoding(
     with under("encoding"):
         if options.random_offset and options.randomized:
             raise OptionError("randomized", "choose this or random_offset, not both")
-        if options.log_scale and options.fixed_log_scale:
-            raise OptionError("fixed_log_scale", "choose this or log_scale, not both")
         span = options.random_offset or options.randomized or train_length
         if span < train_length:
             raise OptionError(
@@ -102,8 +181,35 @@ def fit_encoding(
         last = span - 1 if max_position is None else max_position
         longest = last if options.randomized else train_length - 1
         sizes = Sizes(width, heads, layers, train_length, last, longest)
-        resolved = options.model_copy(update=encoding.cls.resolve(options, sizes))
-    return replace(encoding, options=resolved, derived=_derived_defaults(encoding, sizes)), sizes
+        return _fitted(encoding, sizes), sizes
+
+
+def _fitted(encoding: Component, sizes: Sizes) -> Component:
+    options, parts = encoding.options, []
+    for index, part in enumerate(encoding.parts):
+        with under(f"parts.{index}"):
+            parts.append(_fitted(part, sizes))
+    if parts:
+        options = options.model_copy(update={"parts": parts})
+    if options.log_scale and options.fixed_log_scale:
+        raise OptionError("fixed_log_scale", "choose this or log_scale, not both")
+    if common_option(options, "entmax") and encoding.has("replace_softmax"):
+        raise OptionError("entmax", f"{encoding.name} already replaces the softmax")
+    _check_layers(encoding, sizes)
+    resolved = options.model_copy(update=encoding.cls.resolve(options, sizes))
+    return replace(encoding, options=resolved, derived=_derived_defaults(encoding, sizes))
+
+
+def _check_layers(encoding: Component, sizes: Sizes) -> None:
+    if (layers := common_option(encoding.options, "layers")) is None:
+        return
+    if not layers or not 0 <= layers[0] <= layers[-1] < sizes.layers:
+        raise OptionError("layers", f"list some of the model's layers, 0 to {sizes.layers - 1}")
+    for part in encoding.parts or [encoding]:
+        if part.has("embed") and 0 not in layers:
+            raise OptionError("layers", f"{part.name} adds to the embeddings, so include layer 0")
+        if part.has("embed") and len(layers) < sizes.layers:
+            warn(f"{part.name} adds to the embeddings, which reach all layers despite `layers`")
 
 
 def _derived_defaults(encoding: Component, sizes: Sizes) -> dict[str, Any]:
@@ -113,10 +219,14 @@ def _derived_defaults(encoding: Component, sizes: Sizes) -> dict[str, Any]:
 
 
 def names_an_encoding(text: str) -> bool:
-    return _normalised(text) in ENCODINGS or _is_plugin(text)
+    return _normalised(text) in ENCODINGS or is_plugin(text)
 
 
-def _is_plugin(name: str) -> bool:
+def names_a_task(text: str) -> bool:
+    return _normalised(text) in TASKS
+
+
+def is_plugin(name: str) -> bool:
     return name.strip().lower().endswith(".py")
 
 
@@ -124,26 +234,30 @@ def _normalised(name: Any) -> str:
     return re.sub(r"[-\s]+", "_", str(name).strip().lower())
 
 
-def _built_in_name(kind: str, name: Any) -> str:
-    word = _normalised(name)
+def _built_in_name(key: str, name: Any) -> str:
+    kind, word = key.partition(".")[0], _normalised(name)
     if isinstance(name, str) and word in _BUILT_IN[kind]:
         return word
     if kind == "encoding" and word in ("", "no", "none", "null", "off", "false"):
-        raise OptionError(kind, "for no encoding at all, write 'nope'")
+        raise OptionError(key, "for no encoding at all, write 'nope'")
     if name is None:
-        raise OptionError(kind, f"this has no value; {suggest('', _BUILT_IN[kind])}")
+        raise OptionError(key, f"this has no value; {suggest('', _BUILT_IN[kind])}")
     if isinstance(name, list):
-        raise OptionError(kind, f"give one {kind}; to run several, list them under `grid:`")
+        raise OptionError(key, f"give one {kind}; to run several, list them under `grid:`")
     hint = suggest(_OTHER_NAMES.get(word, word), _BUILT_IN[kind])
+    if kind == "encoding" and word in _OPTIONS_BY_NAME:
+        hint = f"it is an option, so write `encoding: {{{_OPTIONS_BY_NAME[word]}}}`"
     for owner, cls in ENCODINGS.items() if kind == "encoding" else ():
         if word in cls.extensions:
             hint = f"it extends a trained {owner} run, so write `eval: {{extend: {word}}}`"
-    raise OptionError(kind, f"unknown {kind} '{name}'; {hint}")
+    raise OptionError(key, f"unknown {kind} '{name}'; {hint}")
 
 
 def _check_options_class(kind: str, cls: Any, plugin: Plugin) -> None:
     base, spelled = (
         (Encoding.Options, "Encoding.Options") if kind == "encoding" else (Options, "Options")
     )
+    if issubclass(cls, Mix):
+        raise OptionError(kind, f"{plugin.path}: list a mix's parts in the config, not in a class")
     if not issubclass(cls.Options, base):
         raise OptionError(kind, f"{plugin.path}: write `class Options(posx.{spelled}):`")

@@ -4,6 +4,8 @@ import hashlib
 import json
 from typing import Any
 
+DATA_KEY = "task.data"  # in a run's `code`: the fingerprint of any data that its task reads
+
 
 def canonical(value: Any) -> Any:
     """Equal values become the same (10000.0 is 10000), and keys that are null or false drop out.
@@ -36,17 +38,46 @@ def spell(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def training_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """The part of a resolved config that decides the weights."""
+def training_settings(settings: dict[str, Any], code: dict[str, Any]) -> dict[str, Any]:
+    """The part of a resolved config that decides the weights, with the code that trains it."""
     kept = {key: value for key, value in settings.items() if key not in ("label", "eval", "recipe")}
     unhashed = ("checkpoint_every", "log_every")
     kept["train"] = {key: value for key, value in settings["train"].items() if key not in unhashed}
-    for kind in ("encoding", "task"):
-        if kept[kind]["name"].endswith(".py"):
-            # A plug-in is known by its source, not its path. To its own options, false and null
-            # may mean different things.
-            own = {
-                key: "false" for key, v in kept[kind].items() if v is False and key != "log_scale"
-            }
-            kept[kind] = {**kept[kind], **own, "name": "plug-in"}
+    if parent := parent_of(settings):
+        kept["train"]["init_from"] = parent["run"]
+    kept |= {kind: _without_paths(kept[kind]) for kind in ("encoding", "task")}
+    if DATA_KEY in code:  # the data is known by its content
+        kept["task"] = {**kept["task"], "path": None}
+    return {**kept, "code": dict(code)}
+
+
+def across_seeds(settings: dict[str, Any], code: dict[str, Any]) -> dict[str, Any]:
+    """What the seeds of one experiment share. Each may have a parent of its own seed."""
+    kept = training_settings(settings, code)
+    del kept["seed"]
+    if parent := parent_of(settings):
+        shared = "" if parent["seed"] == settings["seed"] else f" seed {parent['seed']}"
+        kept["train"]["init_from"] = f"{parent['encoding']}#{parent['family'][:6]}{shared}"
     return kept
+
+
+def parent_of(settings: dict[str, Any]) -> dict[str, Any] | None:
+    return settings["train"].get("init_from")
+
+
+def longest_trained(settings: dict[str, Any]) -> int:
+    """Over the run and all that it was trained on from."""
+    return max(settings["train"]["length"], (parent_of(settings) or {}).get("length", 0))
+
+
+def _without_paths(component: dict[str, Any]) -> dict[str, Any]:
+    if component["name"] == "mix":
+        component = {**component, "parts": [_without_paths(part) for part in component["parts"]]}
+    if not component["name"].endswith(".py"):
+        return component
+    # A plug-in is known by its source, not its path. To its own options, false and null may mean
+    # different things.
+    own = {
+        key: "false" for key, value in component.items() if value is False and key != "log_scale"
+    }
+    return {**component, **own, "name": "plug-in"}

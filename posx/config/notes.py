@@ -34,8 +34,13 @@ def warn_of_unused(tree: Node, cells: list[Node], configs: list[Config]) -> None
             notes[f"{where}: train.muon_ratio does nothing under optimizer: adamw"] = None
         if labels.setdefault(config.name, config.label) != config.label:
             notes[f"label '{config.label}' is not used: its run is that of another label"] = None
-        if values.get("slurm") != plain[0].get("slurm"):
-            notes["slurm settings can't vary over a grid; the first values are used"] = None
+        for section in ("slurm", "report"):
+            if values.get(section) != plain[0].get(section):
+                notes[f"{section} settings can't vary over a grid; the first values are used"] = (
+                    None
+                )
+        if config.train.stop_at and "exact_match" not in config.build_task().report_metrics:
+            notes[f"train.stop_at is an exact match, which {config.task.name} won't reach"] = None
     for note in notes:
         warn(note)
 

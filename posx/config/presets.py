@@ -8,6 +8,7 @@ from posx.errors import InputError, suggest
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries a copy of configs/ inside the package.
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
+SCHEMA_FILE = PRESETS / "posx.schema.json"  # what `posx schema` prints; each preset points to it
 _SUFFIXES = ("", ".yaml", ".yml", ".json")
 
 

@@ -1,39 +1,39 @@
 """One run's config, with every default filled in and every value checked."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from posx import limits
+from posx.config import evaluation, lineage
 from posx.config.components import Component, PluginFinder, fit_encoding, read_component
-from posx.config.identity import describe_options, digest, training_settings
-from posx.config.lengths import parse_lengths
+from posx.config.evaluation import Evaluation, check_length
+from posx.config.identity import DATA_KEY, digest, training_settings
 from posx.config.plugins import Plugin
 from posx.config.recipes import over_recipe
-from posx.config.requests import Examples, ScoreRequest
+from posx.config.requests import ScoreRequest
 from posx.config.revisions import TRAINING_REVISION
-from posx.config.schema import EvalSettings, ModelSettings, TopLevel, TrainSettings
+from posx.config.schema import EvalSettings, ModelSettings, Parent, TopLevel, TrainSettings
 from posx.config.validation import under, validate
-from posx.encodings import ENCODINGS
 from posx.encodings.base import Sizes
 from posx.errors import OptionError, printable, suggest, unwarned
-from posx.tasks import TASKS
 from posx.tasks.base import Task
+from posx.tasks.metrics import METRICS
 
-_SECTIONS: dict[str, Any] = {"model": ModelSettings, "train": TrainSettings, "eval": EvalSettings}
-_SECTION_KEYS = [f"{name}.{key}" for name, kind in _SECTIONS.items() for key in kind.model_fields]
-_DEFAULT_MULTIPLES = (1, 2, 4, 8, 16, 32)
+SECTIONS: dict[str, Any] = {"model": ModelSettings, "train": TrainSettings, "eval": EvalSettings}
+_SECTION_KEYS = [f"{name}.{key}" for name, kind in SECTIONS.items() for key in kind.model_fields]
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    lengths: list[int]
-    examples: Examples
-    seed: int
-    extend: list[str]
-    task: list[dict[str, Any]]
-    every: int | None = None
+class Surroundings:
+    """How a config reaches the things that it names."""
+
+    find_plugin: PluginFinder
+    # Takes what `train.init_from` says, and the child's seed, task and encoding.
+    find_parent: "Callable[[str, int, Component, Component], Config] | None" = None
+    locate_data: Callable[[str], str] = str
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,9 @@ class Config:
     eval: Evaluation
     sizes: Sizes
     recipe: int  # where the defaults came from; the values are in the name, and this is not
+    data: str | None = None  # the fingerprint of any data that the task reads
+    folder: str | None = None  # of a stored run that another starts from
+    parent_folder: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, which are valid as a config."""
@@ -58,29 +61,41 @@ class Config:
             "seed": self.seed,
             "model": self.model.model_dump(),
             "train": self.train.model_dump(),
-            "eval": dict(vars(self.eval)),
+            "eval": self.eval.to_dict(),
         }
 
     @property
+    def components(self) -> dict[str, Component]:
+        return {**self.encoding.members("encoding"), "task": self.task}
+
+    @property
     def plugins(self) -> dict[str, Plugin]:
-        components = {"encoding": self.encoding, "task": self.task}
-        return {kind: part.plugin for kind, part in components.items() if part.plugin}
+        return {key: part.plugin for key, part in self.components.items() if part.plugin}
 
     @property
     def code(self) -> dict[str, int | str]:
-        """Which code trains the run: revision numbers, and a digest of each plug-in's source."""
+        """What trains the run: revision numbers, and digests of plug-ins and of data."""
         return {
             "training": TRAINING_REVISION,
-            "encoding": self.encoding.cls.revision,
-            "task": self.task.cls.revision,
-            **{kind: plugin.sha256 for kind, plugin in self.plugins.items()},
+            **{key: part.cls.revision for key, part in self.components.items()},
+            **{key: plugin.sha256 for key, plugin in self.plugins.items()},
+            **({DATA_KEY: self.data} if self.data else {}),
         }
 
     @cached_property
     def name(self) -> str:
         readable = f"{self.encoding.name[:32]}-{self.task.name[:32]}-s{self.seed}"
-        fingerprint = digest({**training_settings(self.to_dict()), "code": self.code})
+        fingerprint = digest(training_settings(self.to_dict(), self.code))
         return f"{re.sub(r'[^A-Za-z0-9_-]', '_', readable).lstrip('-')}-{fingerprint}"
+
+    @property
+    def parent(self) -> Parent | None:
+        return self.train.init_from if isinstance(self.train.init_from, Parent) else None
+
+    @property
+    def longest_trained(self) -> int:
+        """Over this run and all that it starts from. Only a longer test is extrapolation."""
+        return max(self.train.length, self.parent.length if self.parent else 0)
 
     @property
     def parameter_count(self) -> int:
@@ -90,95 +105,106 @@ class Config:
     def build_task(self, overrides: dict[str, Any] | None = None) -> Task:
         return _build_task(self.task, overrides or {})
 
-    def with_eval(self, data: dict[str, Any]) -> "Config":
+    def with_eval(self, data: dict[str, Any], find_plugin: PluginFinder) -> "Config":
         """The same run, with these scoring keys changed."""
-        return replace(self, eval=_resolve_eval(self, {**vars(self.eval), **data}))
+        given = {**self.eval.to_dict(), "extend": self.eval.extend, **data}
+        settings = _read_section("eval", given, self.recipe)
+        return replace(self, eval=evaluation.resolve_eval(self, settings, find_plugin))
+
+    def with_data_at(self, path: str) -> "Config":
+        return replace(self, task=self.task.with_options(path=path))
 
     def plain_request(self, length: int) -> ScoreRequest:
         return ScoreRequest(length, self.eval.examples, self.eval.seed)
 
     def score_requests(self) -> list[ScoreRequest]:
-        """Every score that `eval` asks of this run, the training length first."""
-        lengths = dict.fromkeys([self.train.length, *self.eval.lengths])
-        plain = [self.plain_request(length) for length in lengths]
-        extensions, overrides = self._variants_that_apply()
-        return [
-            *plain,
-            *(replace(request, extend=method) for method in extensions for request in plain),
-            *(
-                replace(request, task=options)
-                for options in overrides
-                for request in plain
-                if self.build_task(options).min_length <= request.length
-            ),
-        ]
+        return evaluation.score_requests(self)
 
     def left_out(self) -> list[str]:
-        """Says which of the variants that `eval` asks for don't apply to this run."""
-        extensions, _ = self._variants_that_apply()
-        notes = []
-        if methods := [method for method in self.eval.extend if method not in extensions]:
-            notes.append(f"extend {', '.join(methods)} does not apply to {self.encoding.label}")
-        for options in self.eval.task:
-            spelled = f"eval.task {describe_options(options)}"
-            if not options.keys() <= self.task.cls.Options.model_fields.keys():
-                notes.append(f"{spelled} does not apply to {self.task.name}")
-            elif (least := self.build_task(options).min_length) > min(self.eval.lengths):
-                notes.append(f"{spelled} does not apply to {self.task.name} below length {least}")
-        return notes
-
-    def _variants_that_apply(self) -> tuple[list[str], list[dict[str, Any]]]:
-        trained = self.task.options.model_dump(mode="json")
-        offered = self.encoding.cls.applicable_extensions(self.encoding.options)
-        extensions = [name for name in self.eval.extend if name in offered]
-        overrides = [
-            {key: value for key, value in options.items() if value != trained[key]}
-            for options in self.eval.task
-            if options.keys() <= trained.keys()
-        ]
-        return extensions, [options for options in overrides if options]
+        return evaluation.left_out(self)
 
 
-def resolve(data: dict[str, Any], find_plugin: PluginFinder) -> Config:
+def resolve(data: dict[str, Any], around: Surroundings) -> Config:
     """Raises OptionError."""
-    parts = ("encoding", "task", *_SECTIONS)
+    parts = ("encoding", "task", *SECTIONS)
     rest = {key: value for key, value in data.items() if key not in parts}
-    top = validate(TopLevel, "", rest, [*parts, "grid", "slurm", *_SECTION_KEYS])
+    top = validate(TopLevel, "", rest, [*parts, "grid", "slurm", "report", *_SECTION_KEYS])
     recipe = top.recipe or 1
     model, train = (_read_section(name, data.get(name), recipe) for name in ("model", "train"))
-    task = read_component("task", data.get("task", {}), find_plugin)
+    task = read_component("task", data.get("task", {}), around.find_plugin)
+    if task.reads_data and getattr(task.options, "path", None):
+        task = task.with_options(path=around.locate_data(task.options.path))
+    encoding, parent = (
+        read_component("encoding", data.get("encoding", {}), around.find_plugin),
+        None,
+    )
+    if isinstance(train.init_from, str):
+        assert around.find_parent
+        parent = around.find_parent(train.init_from, top.seed, task, encoding)
+        encoding = lineage.with_defaults_of(parent.encoding, encoding)
+        # A trained model needs no easy start.
+        growth = train.growth_share if "growth_share" in data["train"] else 0
+        train = train.model_copy(
+            update={"init_from": lineage.summary(parent, encoding), "growth_share": growth}
+        )
     encoding, sizes = fit_encoding(
-        read_component("encoding", data.get("encoding", {}), find_plugin),
+        encoding,
         width=model.width,
         heads=model.heads,
         layers=model.layers,
-        train_length=train.length,
+        train_length=_length_to_size_for(train, encoding),
     )
     with under("task"):
         built = _build_task(task, {})
-    _check_length("train.length", train.length, built, task.name)
     _check_size(model, train, built, encoding, sizes)
-    least = (train.curriculum and built.min_curriculum_length) or built.min_length
-    shortest = train.min_length or least
-    if shortest < least:
-        _check_length("train.min_length", shortest, built, task.name)
-    if shortest > train.length:
-        raise OptionError("train.min_length", f"use at most train.length, {train.length}")
-    train = train.model_copy(update={"min_length": shortest})
+    train = train.model_copy(update={"min_length": _shortest_length(train, built, task.name)})
     label = " ".join(printable(top.label or "").split()) or None
     nothing = Evaluation([], 0, 0, [], [])
-    unscored = Config(encoding, task, label, top.seed, model, train, nothing, sizes, recipe)
-    return replace(unscored, eval=_resolve_eval(unscored, data.get("eval")))
+    config = Config(encoding, task, label, top.seed, model, train, nothing, sizes, recipe)
+    if parent:
+        lineage.check_fit(parent, config)
+        config = replace(config, parent_folder=parent.folder)
+    settings = _read_section("eval", data.get("eval"), recipe)
+    return replace(config, eval=evaluation.resolve_eval(config, settings, around.find_plugin))
 
 
-def restore(settings: dict[str, Any], plugins: dict[str, Plugin]) -> Config:
-    """The inverse of `Config.to_dict`."""
+def restore(
+    settings: dict[str, Any], plugins: dict[str, Plugin], data: str | None = None
+) -> Config:
+    """The inverse of `Config.to_dict`. It needs neither the run's data nor its parent."""
     with unwarned():
-        return resolve(settings, lambda kind, _: plugins[kind])
+        return replace(resolve(settings, Surroundings(lambda key, _: plugins[key])), data=data)
+
+
+def _length_to_size_for(train: TrainSettings, encoding: Component) -> int:
+    parent = train.init_from if isinstance(train.init_from, Parent) else None
+    if not train.extend:
+        return max(train.length, parent.length if parent else 0)
+    offered = encoding.cls.applicable_extensions(encoding.options)
+    if train.extend not in offered:
+        hint = suggest(train.extend, offered)
+        raise OptionError("train.extend", f"{encoding.label} has no '{train.extend}'; {hint}")
+    if not parent:
+        raise OptionError("train.extend", f"this stretches a trained run, so set {lineage.KEY}")
+    if max(train.length, parent.length) <= parent.sized_for:
+        problem = f"this stretches to train.length, so raise that past {parent.sized_for}"
+        raise OptionError("train.extend", problem)
+    return parent.sized_for
+
+
+def _shortest_length(train: TrainSettings, task: Task, name: str) -> int:
+    check_length("train.length", train.length, task, name)
+    least = (train.curriculum and task.min_curriculum_length) or task.min_length
+    shortest = train.min_length or least
+    if shortest < least:
+        check_length("train.min_length", shortest, task, name)
+    if shortest > train.length:
+        raise OptionError("train.min_length", f"use at most train.length, {train.length}")
+    return shortest
 
 
 def _read_section(name: str, data: Any, recipe: int) -> Any:
-    return validate(_SECTIONS[name], name, over_recipe(recipe, name, data), _SECTION_KEYS)
+    return validate(SECTIONS[name], name, over_recipe(recipe, name, data), _SECTION_KEYS)
 
 
 def _build_task(task: Component, overrides: dict[str, Any]) -> Task:
@@ -189,65 +215,11 @@ def _build_task(task: Component, overrides: dict[str, Any]) -> Task:
     for attribute in ("vocab_size", "min_length"):
         if not isinstance(getattr(built, attribute, None), int):
             raise OptionError("", f"{task.name} must set {attribute} to a whole number")
+    if not built.report_metrics or not set(built.report_metrics) <= METRICS.keys():
+        raise OptionError(
+            "", f"{task.name}'s report_metrics must list some of {', '.join(METRICS)}"
+        )
     return built
-
-
-def _resolve_eval(config: Config, data: Any) -> Evaluation:
-    settings = _read_section("eval", data, config.recipe)
-    task, trained = config.build_task(), config.train.length
-    positions = config.encoding.options.randomized or limits.LENGTH
-    if settings.lengths is None:
-        lengths = [trained * multiple for multiple in _DEFAULT_MULTIPLES]
-        lengths = [length for length in lengths if length <= min(task.max_length, positions)]
-    else:
-        with under("eval.lengths"):
-            lengths = sorted({trained, *parse_lengths(settings.lengths, trained)})
-    for length in lengths:
-        _check_length("eval.lengths", length, task, config.task.name)
-    if lengths[-1] > positions:
-        raise OptionError(
-            "eval.lengths",
-            f"{lengths[-1]} tokens can't get distinct positions out of encoding.randomized, "
-            f"{positions}; raise that, or score shorter lengths",
-        )
-
-    methods = list(dict.fromkeys(method.strip().lower() for method in settings.extend))
-    classes = [*ENCODINGS.values(), config.encoding.cls]
-    known = dict.fromkeys(method for cls in classes for method in cls.extensions)
-    for method in methods:
-        if method not in known:
-            raise OptionError("eval.extend", f"unknown '{method}'; {suggest(method, known)}")
-    with under("eval.task"):
-        overrides = [_resolve_override(config, options, lengths) for options in settings.task]
-    return Evaluation(lengths, settings.examples, settings.seed, methods, overrides, settings.every)
-
-
-def _resolve_override(
-    config: Config, options: dict[str, Any], lengths: list[int]
-) -> dict[str, Any]:
-    own = config.task.cls.Options.model_fields
-    known = {key for cls in TASKS.values() for key in cls.Options.model_fields} | set(own)
-    for key in options:
-        if key not in known:
-            raise OptionError(key, f"unknown key; {suggest(key, own)}")
-    if not options.keys() <= own.keys():
-        return options  # for another task of the same sweep
-    task = config.build_task(options)
-    if task.vocabulary() != config.build_task().vocabulary():
-        raise OptionError("", "this changes the vocabulary, so set it under `task:` and train")
-    _check_length("", lengths[-1], task, config.task.name)
-    return {key: task.options.model_dump(mode="json")[key] for key in sorted(options)}
-
-
-def _check_length(key: str, length: int, task: Task, name: str) -> None:
-    if length < task.min_length:
-        raise OptionError(key, f"{length} is too short for {name}; use {task.min_length} or more")
-    if length > task.max_length:
-        raise OptionError(
-            key,
-            f"{length} is too long for {name} with these options; "
-            f"use {task.max_length} or less, or give the task more symbols",
-        )
 
 
 def _parameter_count(model: ModelSettings, task: Task) -> int:

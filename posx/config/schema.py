@@ -18,6 +18,19 @@ class ModelSettings(Options):
     init_std: float | None = Field(None, gt=0)
 
 
+class Parent(Options):
+    """What a run keeps of the run that it starts from, so that it opens without that one."""
+
+    run: str
+    encoding: str  # its label
+    family: str  # a digest of its settings but the seed
+    seed: int
+    length: int  # the longest that it or any ancestor trained on
+    steps: int  # its own and its ancestors'
+    same_encoding: bool  # as its child, which then takes over the encoding's parameters too
+    sized_for: int  # the training length that its encoding was built for
+
+
 class TrainSettings(Options):
     length: int = Field(ge=2, le=limits.LENGTH)
     min_length: int | None = Field(None, ge=1, le=limits.LENGTH)
@@ -38,6 +51,8 @@ class TrainSettings(Options):
     curriculum: bool = False
     average: float | None = Field(None, gt=0, lt=1)
     stop_at: float | None = Field(None, gt=0, le=1)
+    init_from: str | Parent | None = None  # as written, and then as found
+    extend: str | None = None
     precision: Literal["auto", "float32", "bf16"]
     checkpoint_every: int = Field(ge=1)
     log_every: int = Field(ge=1)
@@ -59,7 +74,8 @@ class EvalSettings(Options):
         data = dict(data)
         for key in ("lengths", "extend", "task"):
             if isinstance(value := data.get(key), str):
-                data[key] = value.replace(",", " ").split()
+                spaced = key != "extend" or ".py" not in value.lower()  # a path may hold spaces
+                data[key] = value.replace(",", " ").split() if spaced else value.split(",")
             elif value is not None and not isinstance(value, list | tuple):
                 data[key] = [value]
         if isinstance(lengths := data.get("lengths"), list | tuple):

@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+from posx.config.cells import CellResolver, RunFinder
 from posx.config.grid import Overrides, expand
 from posx.config.lengths import parse_length
 from posx.config.notes import note_if_no_recipe, warn_of_unused
-from posx.config.plugins import Plugin, describe_error, lies_in_a_run, plugin_line
+from posx.config.presentation import Presentation
 from posx.config.presets import expanded, find_config
 from posx.config.reader import read_file, read_override
-from posx.config.resolved import Config, resolve
+from posx.config.resolved import Config
 from posx.config.slurm import SlurmSettings
 from posx.config.tree import Node
 from posx.config.validation import located_in, validate
@@ -30,9 +30,10 @@ log = logging.getLogger("posx")
 class Study:
     cells: list[Config]
     slurm: SlurmSettings
+    report: Presentation | None  # None if the config has no such section
     tree: Node
     overrides: Overrides
-    resolve_cell: Callable[[Node], Config]
+    resolve_cells: Callable[[list[Node]], list[Config]]
 
     def under_earlier_recipes(self) -> Iterator[tuple[int, list[Config]]]:
         """Each earlier recipe that the config is valid under, newest first, with its cells."""
@@ -40,7 +41,7 @@ class Study:
             cells = expand(self.tree, [*self.overrides, ("recipe", Node(number, "recipe"))])
             try:
                 with unwarned():
-                    configs = [self.resolve_cell(cell) for cell in cells]
+                    configs = self.resolve_cells(cells)
             except InputError:
                 continue
             yield number, configs
@@ -54,7 +55,10 @@ def read_overrides(overrides: OverrideSource) -> Overrides:
 
 
 def load_study(
-    source: ConfigSource, overrides: OverrideSource = None, trust_code: bool = False
+    source: ConfigSource,
+    overrides: OverrideSource = None,
+    trust_code: bool = False,
+    find_runs: RunFinder = lambda *_: [],
 ) -> Study:
     """Validates every cell of the grid, and writes nothing."""
     config_path = None
@@ -66,52 +70,38 @@ def load_study(
         tree = read_file(config_path)
     # As in Compose files, x- keys are a place to keep anchors.
     tree = tree.without(*(key for key in tree.value if key.startswith("x-")))
-
-    @cache  # so that every cell gets the same text, even if the file is being edited
-    def read_plugin(path: Path) -> Plugin:
-        plugin = Plugin.read(path)
-        if lies_in_a_run(path) or (config_path and lies_in_a_run(config_path)):
-            plugin.require_trust(trust_code)
-        return plugin
-
-    def resolve_cell(cell: Node) -> Config:
-        def find_plugin(kind: str, name: str) -> Plugin:
-            folder = cell.nearest([kind, "name"]).folder
-            return read_plugin(folder / expanded(name.replace("\\", "/")))
-
-        with located_in(cell):
-            try:
-                return resolve(cell.without("slurm").plain(), find_plugin)
-            except (Exception, SystemExit) as error:
-                if plugin_line(error) is None:
-                    raise
-                raise InputError(describe_error(error)) from error
-
     changes = read_overrides(overrides)
     cells = expand(tree, changes)
     with located_in(cells[0]):
-        slurm = validate(SlurmSettings, "slurm", cells[0].plain().get("slurm"))
-    configs = [resolve_cell(cell) for cell in cells]
+        first = cells[0].plain()
+        slurm = validate(SlurmSettings, "slurm", first.get("slurm"))
+        report = validate(Presentation, "report", first["report"]) if "report" in first else None
+    resolver = CellResolver(config_path, trust_code, find_runs)
+    configs = resolver.resolve_all(cells)
     warn_of_unused(tree, cells, configs)
     note_if_no_recipe(cells)
-    return Study(configs, slurm, tree, changes, resolve_cell)
+    return Study(configs, slurm, report, tree, changes, resolver.resolve_all)
 
 
-def override_eval(config: Config, overrides: OverrideSource) -> Config:
-    """A trained run's config, with other scoring keys."""
+def override_eval(config: Config, overrides: OverrideSource, trust_code: bool = False) -> Config:
+    """A trained run's config, with other scoring keys, or with its data in another place."""
     tree = Node({}, "eval")
     for key, node in read_overrides(overrides):
-        if key != "eval" and not key.startswith("eval."):
+        if key == "task.path":
+            moved = str(expanded(str(node.value)).resolve())
+            config = config.with_data_at(moved) if config.task.reads_data else config
+        elif key == "eval" or key.startswith("eval."):
+            tree = tree.assign(key, node)
+        else:
             raise InputError(
                 f"{node.where}: {key}: only scoring keys, such as eval.examples, can change "
                 "after training; for the rest, train again"
             )
-        tree = tree.assign(key, node)
     changes = tree.plain().get("eval") or {}
     if not isinstance(changes, dict):
         raise InputError(f"{tree.nearest(['eval']).where}: name a key, such as eval.examples")
     with located_in(tree):
-        return config.with_eval(changes)
+        return config.with_eval(changes, CellResolver(None, trust_code).plugin_finder(tree))
 
 
 def load_parts(parts: dict[str, Node], overrides: OverrideSource = None) -> Config:

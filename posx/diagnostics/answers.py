@@ -9,11 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from posx.store.runs import Run
 from posx.tasks.base import UNSCORED
+from posx.tasks.metrics import METRICS, TOKEN_ACCURACY, Metric
 from posx.training.batches import Batch, held_out_batch, testing
+from posx.training.scoring import Tally, baseline_loss, mean_baseline_loss
 
 NO_SOURCE = -1
 _PAIRS = 2**23  # of queries and keys, in one step that Ctrl-C can't break into
@@ -24,21 +27,32 @@ _QUIET_SECONDS = 5
 log = logging.getLogger("posx")
 
 
+def metric_of(run: Run) -> Metric:
+    """Token accuracy, unless the task is judged by a loss."""
+    own = METRICS[run.config.build_task().report_metrics[0]]
+    return own if own.learned_at is None else TOKEN_ACCURACY
+
+
 @dataclass(frozen=True)
 class Answers:
     """What a model gave for a batch. Each array is [B, Q], beside the batch's targets."""
 
+    metric: Metric
     scored: np.ndarray
     tokens: np.ndarray
-    right: np.ndarray
+    marks: np.ndarray  # each token's score: 1 if it is right, or its loss; 0 where it is unscored
     top_logit: np.ndarray  # NaN where any logit is not finite
 
     @classmethod
-    def of(cls, logits: Tensor, targets: Tensor) -> "Answers":
+    def of(cls, logits: Tensor, targets: Tensor, metric: Metric) -> "Answers":
         top, tokens = logits.max(-1)
         top = top.where(logits.isfinite().all(-1), torch.nan)
-        parts = targets != UNSCORED, tokens, tokens == targets, top
-        return cls(*(part.cpu().numpy() for part in parts))
+        if metric is TOKEN_ACCURACY:
+            marks = (tokens == targets).float()
+        else:
+            marks = F.cross_entropy(logits.mT, targets, reduction="none") / metric.unit
+        parts = targets != UNSCORED, tokens, marks, top
+        return cls(metric, *(part.cpu().numpy() for part in parts))
 
     @property
     def finite(self) -> bool:
@@ -49,16 +63,21 @@ class Answers:
         return int(self.scored.sum())
 
     @property
-    def accuracy(self) -> float:
-        return float(self.right.sum() / self.count)
+    def score(self) -> float:
+        return float(self.marks.sum(dtype=np.float64) / self.count)
+
+    def gain_over(self, other: "Answers") -> float:
+        return self.metric.gain(self.score, other.score)
 
     @property
     def error(self) -> float:
-        """The standard error of the accuracy, allowing for tokens that fail with their example."""
-        smoothed = (self.right.sum() + 1) / (self.count + 2)
-        by_token = math.sqrt(smoothed * (1 - smoothed) / self.count)
-        surprises = self.right.sum(1) - self.accuracy * self.scored.sum(1)
-        return max(by_token, float(np.linalg.norm(surprises)) / self.count)
+        """The standard error of the score, allowing for tokens that fail with their example."""
+        surprises = self.marks.sum(1) - self.score * self.scored.sum(1)
+        by_example = float(np.linalg.norm(surprises)) / self.count
+        if self.metric is not TOKEN_ACCURACY:
+            return by_example
+        smoothed = (self.marks.sum() + 1) / (self.count + 2)
+        return max(by_example, math.sqrt(smoothed * (1 - smoothed) / self.count))
 
     def same_logits(self, other: "Answers") -> bool:
         ours, theirs = self.top_logit[self.scored], other.top_logit[self.scored]
@@ -66,9 +85,19 @@ class Answers:
 
 
 def examples(run: Run, length: int, count: int, first: int = 0) -> Batch:
-    stream = testing(run.config.eval.seed)
-    batch = held_out_batch(run.config, run.config.build_task(), length, stream, count, first)
-    return batch.to(run.model.head.weight.device)
+    task = run.config.build_task()
+    batch = held_out_batch(run.config, task, length, testing(run.config.eval.seed), count, first)
+    counted = batch.targets[:, -(task.fixed_targets or 0) :]
+    return replace(batch, targets=counted).to(run.model.head.weight.device)
+
+
+def has_learned(run: Run, batch: Batch, found: Answers) -> bool:
+    if found.metric is TOKEN_ACCURACY:
+        return found.metric.holds(found.score)
+    task = run.config.build_task()
+    totals = Tally(tokens=found.count, baseline_loss=baseline_loss(task, batch))
+    level = mean_baseline_loss(task, batch.tokens.shape[1], totals)
+    return found.score * found.metric.unit < (level or 0)
 
 
 def positions_of(batch: Batch) -> Tensor:
@@ -122,7 +151,7 @@ def logits_for(run: Run, batch: Batch) -> Tensor:
 
 
 def answer(run: Run, batch: Batch) -> Answers:
-    return Answers.of(logits_for(run, batch), batch.targets)
+    return Answers.of(logits_for(run, batch), batch.targets, metric_of(run))
 
 
 @contextmanager

@@ -25,7 +25,7 @@ class AtLength:
     batch: Batch
     answers: Answers
     distances: np.ndarray  # back to the answer, for a sample of scored tokens, if the task says
-    right_at_distance: np.ndarray
+    marks_at_distance: np.ndarray
     entropy: Tensor  # [layers, H], in nats, at scored tokens
 
     @property
@@ -38,8 +38,8 @@ class AtLength:
         return self.length - self.batch.targets.shape[1] + self.answers.scored.nonzero()[1]
 
     @property
-    def right(self) -> np.ndarray:
-        return self.answers.right[self.answers.scored]
+    def marks(self) -> np.ndarray:
+        return self.answers.marks[self.answers.scored]
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,10 @@ class Diagnosis:
 
 @torch.inference_mode()
 def diagnose(run: Run, length: int) -> Diagnosis:
-    trained = run.config.train.length
+    trained = run.config.longest_trained
     rungs = dict.fromkeys(round(trained * (length / trained) ** (rung / 5)) for rung in range(6))
-    ladder = [_measure(run, rung) for rung in rungs]
+    same = length if run.config.build_task().fixed_targets else None  # examples at every rung
+    ladder = [_measure(run, n, max(2, _TOKENS_PER_LENGTH // (same or n))) for n in rungs]
     shifts = answers.spread(np.arange(room_past_training(run, length) + 1), _SHIFTS)
     few = answers.examples(run, trained, 8)
     scores = torch.stack([inspection.neighbour_score(run, answers.moved(few, s)) for s in shifts])
@@ -65,11 +66,11 @@ def diagnose(run: Run, length: int) -> Diagnosis:
     return Diagnosis(ladder, shifts, drift, probes, judge(probes, length, trained))
 
 
-def _measure(run: Run, length: int) -> AtLength:
+def _measure(run: Run, length: int, count: int) -> AtLength:
     Progress(f"Scoring at length {length:,}", length)
-    batch = answers.examples(run, length, max(2, _TOKENS_PER_LENGTH // length))
+    batch = answers.examples(run, length, count)
     found, blocks = inspection.observe(run, batch)
     entropy = torch.stack([inspection.entropy_at(run, block, found.scored) for block in blocks])
     sources = answers.sources(run, batch, _SOURCES_PER_EXAMPLE)
     sampled = sources[:, -batch.targets.shape[1] :] != NO_SOURCE
-    return AtLength(batch, found, answers.answer_distances(sources), found.right[sampled], entropy)
+    return AtLength(batch, found, answers.answer_distances(sources), found.marks[sampled], entropy)

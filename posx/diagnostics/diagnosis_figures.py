@@ -12,6 +12,7 @@ from torch import Tensor
 from posx.diagnostics.diagnosis import Diagnosis
 from posx.diagnostics.probes import LABELS
 from posx.reports.figures import COLOURS, log_lengths
+from posx.reports.plots import fit_to_bounds
 
 _BINS = 16
 
@@ -41,19 +42,20 @@ def attention_figure(maps: dict[int, Tensor], title: str, train_length: int) -> 
 def diagnosis_figure(diagnosis: Diagnosis, title: str, train_length: int) -> Figure:
     figure = Figure((12.5, 7.4), layout="constrained")
     figure.suptitle(f"{title}\n{textwrap.fill(diagnosis.verdict.text, 150)}")
-    grid = figure.subplot_mosaic("PPPDDD;CCEESS")
+    grid, metric = figure.subplot_mosaic("PPPDDD;CCEESS"), diagnosis.ladder[0].answers.metric
     shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(diagnosis.ladder)))
     for rung, shade in zip(diagnosis.ladder, shades, strict=True):
         style = {"color": shade, "label": f"length {rung.length}", "marker": "o", "markersize": 3}
-        grid["P"].plot(*_binned(rung.positions, rung.right), **style)
-        grid["D"].plot(*_binned(rung.distances, rung.right_at_distance), **style)
+        grid["P"].plot(*_binned(rung.positions, rung.marks), **style)
+        grid["D"].plot(*_binned(rung.distances, rung.marks_at_distance), **style)
     for key, name in (("P", "position"), ("D", "distance to the answer")):
         grid[key].axvspan(0, train_length, color="0.92", zorder=0)
-        grid[key].set(title=f"Accuracy by {name}", ylim=(-0.04, 1.04), ylabel="token accuracy")
+        grid[key].set(title=f"Score by {name}", ylabel=metric.title)
+        fit_to_bounds(grid[key], metric)
         grid[key].set_xlabel(f"{name} (shaded: within the training length)")
     grid["P"].legend(fontsize=7, ncols=2)
     if not any(len(rung.distances) for rung in diagnosis.ladder):
-        grid["D"].set_title("Accuracy by distance: the task defines no `source`")
+        grid["D"].set_title("Score by distance: the task defines no `source`")
     _draw_probes(grid["C"], diagnosis)
     _draw_entropy(grid["E"], diagnosis, train_length)
     _draw_heads(grid["S"], diagnosis.shifts, diagnosis.drift)
@@ -64,23 +66,23 @@ def diagnosis_figure(diagnosis: Diagnosis, title: str, train_length: int) -> Fig
     return figure
 
 
-def _binned(places: np.ndarray, right: np.ndarray) -> tuple[list[float], list[float]]:
+def _binned(places: np.ndarray, marks: np.ndarray) -> tuple[list[float], list[float]]:
     if not len(places):
         return [], []
     bins = (places - places.min()) * _BINS // (np.ptp(places) + 1)
     members = [bins == number for number in np.unique(bins)]
-    return [places[m].mean() for m in members], [right[m].mean() for m in members]
+    return [places[m].mean() for m in members], [marks[m].mean() for m in members]
 
 
 def _draw_probes(axes: Axes, diagnosis: Diagnosis) -> None:
     shown = {name: p.answers for name, p in diagnosis.probes.items() if p.answers and not p.why_not}
     labels = [textwrap.fill(LABELS[name], 26) for name in shown]
-    accuracies = [found.accuracy for found in shown.values()]
-    bars = axes.barh(labels, accuracies, color=COLOURS[4], height=0.6)
+    scores = [found.score for found in shown.values()]
+    bars = axes.barh(labels, scores, color=COLOURS[4], height=0.6)
     axes.bar_label(bars, fmt="%.3f", padding=3)
     axes.invert_yaxis()
-    axes.set(title="One change at a time", xlabel="token accuracy", xlim=(0, 1.2))
-    axes.set_xticks([0, 0.5, 1])
+    axes.set(title="One change at a time", xlabel=diagnosis.ladder[0].answers.metric.title)
+    axes.set_xlim(0, 1.19 * max([1, *scores]))
 
 
 def _draw_entropy(axes: Axes, diagnosis: Diagnosis, train_length: int) -> None:

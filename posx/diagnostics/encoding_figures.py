@@ -1,5 +1,7 @@
 """Pictures of one encoding, trained or not. The hooks that it overrides decide which."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -10,11 +12,12 @@ from torch import Tensor
 from posx.encodings.base import Encoding
 from posx.encodings.waves import frequencies
 from posx.model.building import seeded
-from posx.model.reference import open_block
+from posx.model.reference import logits_of, open_block, rewrites_attention, weights_of
 from posx.reports.figures import COLOURS
 
 _MOST_POSITIONS = 512  # drawn one by one; a longer range is sampled
 _MOST_HEADS = 16
+_RANDOM_INPUTS = 32
 
 
 @torch.no_grad()
@@ -39,7 +42,7 @@ def adds_vectors(encoding: Encoding) -> bool:
 
 
 def _mixes_tokens(encoding: Encoding) -> bool:
-    return encoding.relative and bool(influence_by_distance(encoding, 2)[1])
+    return bool(influence_by_distance(encoding, 2)[1])
 
 
 @torch.no_grad()
@@ -51,18 +54,28 @@ def bias_by_distance(encoding: Encoding, layer: int, length: int) -> Tensor:
         k = torch.randn(1, sizes.heads, 1, sizes.head_width).expand(-1, -1, length, -1)
         inputs = torch.randn(1, length, sizes.width)
     bias = encoding.score(open_block(q, k, encoding, layer, inputs=inputs))
-    assert bias is not None
+    bias = torch.zeros(()) if bias is None else bias
     return bias.expand(1, sizes.heads, 1, length)[0, :, 0].flip(-1)
 
 
 @torch.no_grad()
-def score_by_distance(encoding: Encoding, length: int) -> Tensor:
+def weight_by_distance(encoding: Encoding, layer: int, length: int) -> Tensor:
+    """[H, length]: the last query's attention, as a mean over random queries, keys and inputs."""
+    sizes, count = encoding.sizes, max(1, min(_RANDOM_INPUTS, 2**16 // length))
+    with seeded("picture"):
+        q, k = (torch.randn(count, sizes.heads, n, sizes.head_width) for n in (1, length))
+        inputs = torch.randn(count, length, sizes.width)
+    block = open_block(q, k, encoding, layer, inputs=inputs)
+    return weights_of(block, logits_of(block, encoding), encoding).mean(0)[:, 0].flip(-1)
+
+
+@torch.no_grad()
+def score_by_distance(encoding: Encoding, length: int, layer: int = 0) -> Tensor:
     """[length]: q.k / sqrt(d) after the rotation, where q and k both start as all ones."""
     ones = torch.ones(1, encoding.sizes.heads, length, encoding.sizes.head_width)
-    block = open_block(
-        ones[:, :, -1:], ones, encoding, inputs=torch.zeros(1, length, encoding.sizes.width)
-    )
-    return (block.q @ block.k.mT)[0, 0, 0].flip(-1) * ones.shape[-1] ** -0.5
+    inputs = torch.zeros(1, length, encoding.sizes.width)
+    block = open_block(ones[:, :, -1:], ones, encoding, layer, inputs=inputs)
+    return (block.q @ block.k.mT)[0, 0, 0].flip(-1) * block.q.shape[-1] ** -0.5
 
 
 def shift_matrix(width: int, base: float, shift: int) -> Tensor:
@@ -74,12 +87,9 @@ def shift_matrix(width: int, base: float, shift: int) -> Tensor:
 
 def encoding_figure(encoding: Encoding, title: str, length: int) -> Figure | None:
     """None for an encoding that changes nothing."""
-    layers = range(encoding.sizes.layers if encoding.overrides("score") else 0)
-    biases = [bias_by_distance(encoding, layer, length) for layer in layers]
-    if all(torch.equal(bias, biases[0]) for bias in biases):
-        biases = biases[:1]
+    curves = _attention_curves(encoding, length)
     vectors, mixes = adds_vectors(encoding), _mixes_tokens(encoding)
-    count = 3 * vectors + mixes + encoding.overrides("query_key") + len(biases)
+    count = 3 * vectors + mixes + len(curves)
     if not count:
         return None
     figure = Figure((max(6, 4.1 * count), 3.5), layout="constrained")
@@ -92,18 +102,56 @@ def encoding_figure(encoding: Encoding, title: str, length: int) -> Figure | Non
         axes.plot(influence_by_distance(encoding, length), ".-", color=COLOURS[4], linewidth=1)
         axes.set(title="How much of a token reaches later embeddings", ylabel="share of its size")
         _mark_distances(axes, encoding, length)
-    if encoding.overrides("query_key"):
-        axes = free.pop(0)
-        axes.plot(score_by_distance(encoding, length), color=COLOURS[4], linewidth=1)
-        axes.set(title="Score of a query and key that are both all ones", ylabel="score")
-        _mark_distances(axes, encoding, length)
-    for layer, (axes, bias) in enumerate(zip(free, biases, strict=True)):
-        _draw_bias(axes, bias)
-        where = f"Layer {layer}" if len(biases) > 1 else "Every layer"
-        content = "" if encoding.distance_only else ", for one random input"
-        axes.set(title=f"{where}: bias{content}", ylabel="added to the score")
+    for axes, (heading, measure, values) in zip(free, curves, strict=True):
+        if values.ndim == 1:
+            axes.plot(values, color=COLOURS[4], linewidth=1)
+        else:
+            _draw_heads(axes, values)
+        axes.set(title=heading, ylabel=measure)
         _mark_distances(axes, encoding, length)
     return figure
+
+
+def _attention_curves(encoding: Encoding, length: int) -> list[tuple[str, str, Tensor]]:
+    """A title, what is measured, and the values by distance. Layers that agree share one."""
+    layers = [encoding.at_layer(layer) for layer in range(encoding.sizes.layers)]
+    content = (
+        ""
+        if all(own.distance_only for own in layers if own.overrides("score"))
+        else ", for one random input"
+    )
+    kinds: list[tuple[str, str, Callable[[Encoding], object], Callable[..., Tensor]]] = [
+        (
+            "q.k, where both are all ones",
+            "score",
+            lambda own: own.overrides("query_key"),
+            score_by_distance,
+        ),
+        (
+            f"bias{content}",
+            "added to the score",
+            lambda own: own.overrides("score"),
+            bias_by_distance,
+        ),
+        (
+            "attention to random keys",
+            "mean weight",
+            lambda own: rewrites_attention(own) or own.attention_window,
+            weight_by_distance,
+        ),
+    ]
+    curves = []
+    for heading, measure, applies, find in kinds:
+        found = {
+            f"Layer {index}": find(own, layer=index, length=length)
+            for index, own in enumerate(layers)
+            if applies(own)
+        }
+        values = list(found.values())
+        if len(values) == len(layers) and all(torch.equal(own, values[0]) for own in values):
+            found = {"Every layer": values[0]}
+        curves += [(f"{where}: {heading}", measure, own) for where, own in found.items()]
+    return curves
 
 
 def shift_figure(matrix: Tensor, vectors: Tensor, shifted: Tensor, shift: int) -> Figure:
@@ -146,8 +194,8 @@ def _draw_vectors(encoding: Encoding, length: int, table: Axes, waves: Axes, cos
             axes.set_xlabel("position (training ends at the dashed line)")
 
 
-def _draw_bias(axes: Axes, bias: Tensor) -> None:
-    for head, values in enumerate(bias[:_MOST_HEADS]):
+def _draw_heads(axes: Axes, by_head: Tensor) -> None:
+    for head, values in enumerate(by_head[:_MOST_HEADS]):
         seen = values.isfinite()
         label = f"head {head}" if seen.all() else f"head {head}: sees {int(seen.sum())} back"
         # Where a head is blind (-inf) its line ends, in a mark that shows even a single point.
@@ -155,7 +203,7 @@ def _draw_bias(axes: Axes, bias: Tensor) -> None:
         colour = COLOURS[head % len(COLOURS)]
         marker = "X" if last else ""
         axes.plot(values, label=label, color=colour, linewidth=1.2, marker=marker, markevery=last)
-    axes.legend(fontsize=7, ncols=1 + len(bias) // 9)
+    axes.legend(fontsize=7, ncols=1 + len(by_head) // 9)
 
 
 def _mark_distances(axes: Axes, encoding: Encoding, length: int) -> None:

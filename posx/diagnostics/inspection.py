@@ -10,7 +10,7 @@ from torch import Tensor
 from posx.diagnostics import answers
 from posx.diagnostics.answers import Answers, Progress
 from posx.encodings.base import Block
-from posx.model.reference import logits_of, open_block
+from posx.model.reference import logits_of, open_block, weights_of
 from posx.store.runs import Run
 from posx.training.batches import Batch
 
@@ -28,7 +28,7 @@ def attention_maps(run: Run, length: int) -> Tensor:
     _, blocks = observe(run, replace(batch, targets=batch.targets[:, -1:]))
     for block in blocks:
         for row, query in enumerate(answers.spread(np.arange(length), size)):
-            weights = _logits_at(run, block, query).softmax(-1)[0].cpu()
+            weights = _weights_at(run, block, query)[0].cpu()
             maps[block.layer, :, row].index_add_(1, bins[: query + 1], weights)
     return maps
 
@@ -43,7 +43,7 @@ def observe(run: Run, batch: Batch) -> tuple[Answers, Iterator[Block]]:
     def blocks() -> Iterator[Block]:
         for index, layer in enumerate(model.layers):
             q, k, _, inputs = layer.project(residuals[index])
-            yield open_block(q, k, model.encoding, index, batch.positions, inputs)
+            yield open_block(q, k, model.encoding.at_layer(index), index, batch.positions, inputs)
 
     return found, blocks()
 
@@ -53,7 +53,7 @@ def entropy_at(run: Run, block: Block, scored: np.ndarray) -> Tensor:
     offset = block.keys.stop - scored.shape[1]
     entropies = []
     for column in answers.spread(np.flatnonzero(scored.any(0)), _QUERIES):
-        weights = _logits_at(run, block, offset + column).softmax(-1)
+        weights = _weights_at(run, block, offset + column)
         entropies.append(torch.special.entr(weights).sum(-1).cpu()[scored[:, column].tolist()])
     return torch.cat(entropies).mean(0)
 
@@ -71,4 +71,11 @@ def neighbour_score(run: Run, batch: Batch) -> Tensor:
 def _logits_at(run: Run, block: Block, query: int) -> Tensor:
     """[B, H, query + 1]"""
     part = block.part(slice(query, query + 1), slice(0, query + 1))
-    return logits_of(part, run.model.encoding)[:, :, 0]
+    return logits_of(part, run.model.encoding.at_layer(block.layer))[:, :, 0]
+
+
+def _weights_at(run: Run, block: Block, query: int) -> Tensor:
+    """[B, H, query + 1]"""
+    part = block.part(slice(query, query + 1), slice(0, query + 1))
+    encoding = run.model.encoding.at_layer(block.layer)
+    return weights_of(part, logits_of(part, encoding), encoding)[:, :, 0]

@@ -14,7 +14,7 @@ from torch import Tensor
 from posx.diagnostics import answers
 from posx.diagnostics.answers import NO_SOURCE, Answers, Progress
 from posx.encodings.base import Block, Encoding
-from posx.model.reference import logits_of, mix_values, open_block
+from posx.model.reference import logits_of, mix_values, open_block, weights_of
 from posx.store.runs import Run
 from posx.tasks.streams import Stream
 from posx.training.batches import Batch
@@ -61,7 +61,7 @@ class _FewerKeys:
         found, device = answers.sources(run, batch), batch.tokens.device
         sources = torch.from_numpy(found).to(device) if (found != NO_SOURCE).any() else None
         draws = Stream("fewer keys", count=len(found)).uniform(found.shape[1])
-        return cls(run.config.train.length, sources, torch.from_numpy(draws).float().to(device))
+        return cls(run.config.longest_trained, sources, torch.from_numpy(draws).float().to(device))
 
     def hide(self, block: Block, logits: Tensor) -> Tensor:
         """logits [B, H, Q, K], with -inf for the keys that are dropped."""
@@ -96,7 +96,7 @@ class _Attention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, inputs: Tensor, layer: int) -> Tensor:
         """q [B, H, Q, d] and k, v [B, H, T, d] -> [B, H, Q, d]"""
-        encoding, length = self.run.model.encoding, k.shape[2]
+        encoding, length = self.run.model.encoding.at_layer(layer), k.shape[2]
         capped, first = Cause.DISTANCES in self.causes, length - q.shape[2]
         rows = answers.rows_at_a_time(self.run, self.batch)
         if capped:
@@ -117,7 +117,8 @@ class _Attention:
             logits = logits_of(block, encoding)
             if self.keys:
                 logits = self.keys.hide(block, logits)
-            out[:, :, own] = mix_values(block, logits.softmax(-1), v[:, :, seen], encoding)
+            weights = weights_of(block, logits, encoding)
+            out[:, :, own] = mix_values(block, weights, v[:, :, seen], encoding)
             done = length**2 - start**2
             self.progress((layer + done / (length**2 - first**2)) / len(self.run.model.layers))
         return out

@@ -37,7 +37,8 @@ def shuffle_trial(title: str, model: Transformer, causal: bool) -> Trial:
     def outputs(x: Tensor) -> Tensor:
         q, k, v, inputs = layer.project(encoding.embed(x, torch.arange(len(words))))
         q = 6 * q  # untrained attention is so even that all words' outputs would look alike
-        mixed = attend_plainly(open_block(q, k, encoding, inputs=inputs), v, encoding, causal)
+        first = encoding.at_layer(0)
+        mixed = attend_plainly(open_block(q, k, first, inputs=inputs), v, first, causal)
         return mixed[0].transpose(0, 1).flatten(1)
 
     return Trial(title, outputs(vectors), outputs(vectors[:, order])[order.argsort()])

@@ -8,7 +8,6 @@ from posx.diagnostics import answers
 from posx.diagnostics.answers import NO_SOURCE, Answers, Progress
 from posx.diagnostics.interventions import Cause, answer_without
 from posx.store.runs import Run
-from posx.tasks.metrics import TOKEN_ACCURACY
 from posx.training.batches import Batch
 
 LABELS = {
@@ -23,8 +22,9 @@ LABELS = {
 }
 ADDS = {Cause.POSITIONS: "shifted", Cause.DISTANCES: "stretched"}
 REMOVES = {Cause.POSITIONS: "wrapped", Cause.DISTANCES: "capped", Cause.KEYS: "thinned"}
-NOTABLE_DROP = 0.03
+NOT_LEARNED = "it did not learn the task"
 
+_NOTABLE_DROP = 0.03  # in token accuracy; a loss has a margin of its own
 _SHORT_EXAMPLES = 128
 _NO_EFFECT = "it changes no logit"
 _NOT_FINITE = "some logits are NaN or infinite"
@@ -37,30 +37,36 @@ class Probe:
     why_not: str | None = None  # why it does not apply, and so counts for no verdict
 
     @property
-    def accuracy(self) -> float | None:
-        return self.answers.accuracy if self.answers else None
+    def score(self) -> float | None:
+        return self.answers.score if self.answers else None
 
 
 def run_probes(run: Run, batch: Batch, long: Answers, distances: np.ndarray) -> dict[str, Probe]:
     """By the names in LABELS. `long` and `distances` are the batch's, with nothing changed."""
-    length, trained = batch.tokens.shape[1], run.config.train.length
-    brief = answers.examples(run, trained, _SHORT_EXAMPLES)
+    length, trained = batch.tokens.shape[1], run.config.longest_trained
+    # Fixed targets are comparable only on the very same examples.
+    count = len(batch.tokens) if run.config.build_task().fixed_targets else _SHORT_EXAMPLES
+    brief = answers.examples(run, trained, count)
     short = answers.answer(run, brief)
     probes = {"short": _probe(short), "long": _probe(long)}
     probes["shifted"] = _shifted(run, brief, short, length)
     probes["stretched"] = _stretched(run, brief, short, length, distances)
-    if length <= trained:
-        rest = Probe(why_not="the examples are no longer than in training")
-    elif not (short.finite and long.finite):
+    if not (short.finite and long.finite):
         rest = Probe(why_not=_NOT_FINITE)
-    elif not TOKEN_ACCURACY.holds(short.accuracy):
-        rest = Probe(why_not="it did not learn the task")
-    elif short.accuracy - long.accuracy < NOTABLE_DROP:
+    elif not answers.has_learned(run, brief, short):
+        rest = Probe(why_not=NOT_LEARNED)
+    elif length <= trained:
+        rest = Probe(why_not="the examples are no longer than in training")
+    elif not is_notable(short, long):
         rest = Probe(why_not="there is no drop to explain")
     else:
         probes |= _removals(run, batch, long)
         rest = Probe(why_not="fewer than two of them apply")
     return {name: probes.get(name, rest) for name in LABELS}
+
+
+def is_notable(short: Answers, long: Answers) -> bool:
+    return short.gain_over(long) >= (short.metric.margin or _NOTABLE_DROP)
 
 
 def _probe(found: Answers, unchanged: Answers | None = None, why_not: str | None = None) -> Probe:
@@ -98,7 +104,7 @@ def _stretched(run: Run, batch: Batch, short: Answers, length: int, far: np.ndar
 def room_past_training(run: Run, length: int) -> int:
     """How much further a long example's positions reach than a short one's."""
     randomized = run.config.encoding.options.randomized
-    return 0 if randomized else max(0, length - run.config.train.length)
+    return 0 if randomized else max(0, length - run.config.longest_trained)
 
 
 def _removals(run: Run, batch: Batch, long: Answers) -> dict[str, Probe]:

@@ -12,6 +12,7 @@ from posx.reports import figures  # first, since it starts matplotlib
 # isort: split
 from posx import devices
 from posx.config.components import names_an_encoding
+from posx.config.data import check_unchanged
 from posx.config.resolved import Config
 from posx.config.study import OverrideSource, load_parts, override_eval, read_length
 from posx.config.tree import Node
@@ -27,6 +28,7 @@ from posx.encodings import ENCODINGS
 from posx.encodings.sinusoidal import Sinusoidal
 from posx.errors import InputError
 from posx.model.building import new_encoding, new_model
+from posx.reports.text import file_stem
 from posx.store.folders import Results
 from posx.store.runs import Run, open_run, stored_config
 from posx.tasks.base import UNSCORED
@@ -34,6 +36,8 @@ from posx.tasks.base import UNSCORED
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# A mix needs parts, and untrained CoPE is the same as no encoding.
+_NOT_SHUFFLED = ("nope", "mix", "cope")
 _EXAMPLE_TOKENS = 64
 _EXAMPLES_SEARCHED = 8
 
@@ -69,14 +73,15 @@ def show(
         return show_order(folder)
     stored = results.find(subject, also=[*ENCODINGS, "order"])
     config = stored_config(stored, trust_code)
-    usual = min(8 * config.train.length, config.build_task().max_length)
+    usual = min(8 * config.longest_trained, config.build_task().max_length)
     tokens = _length(length or min(usual, config.encoding.options.randomized or usual), config)
     override_eval(config, [("eval.lengths", Node(tokens, f"--length {length}"))])  # to check it
+    check_unchanged(config, tokens)
     return show_run(open_run(stored, config, devices.choose_device(device)), tokens, folder)
 
 
 def _length(given: int | str, config: Config) -> int:
-    if (length := read_length(given, config.train.length)) < 2:
+    if (length := read_length(given, config.longest_trained)) < 2:
         raise InputError(f"--length {given}: use 2 or more")
     return length
 
@@ -119,7 +124,7 @@ def show_encoding(
 @figures.styled
 def show_order(folder: Path) -> dict[str, Any]:
     cases = {"no encoding, no mask": ("nope", False)}
-    cases |= {f"{name}, no mask": (name, False) for name in ENCODINGS if name != "nope"}
+    cases |= {f"{name}, no mask": (name, False) for name in ENCODINGS if name not in _NOT_SHUFFLED}
     cases |= {"no encoding, causal mask": ("nope", True)}
     trials = [
         order.shuffle_trial(title, new_model(load_parts({"encoding": Node(name, "")})), causal)
@@ -135,7 +140,7 @@ def show_order(folder: Path) -> dict[str, Any]:
 
 @figures.styled
 def show_run(run: Run, length: int, folder: Path) -> dict[str, Any]:
-    config, trained = run.config, run.config.train.length
+    config, trained = run.config, run.config.longest_trained
     title = f"{config.label or config.encoding.label} on {config.task.label}, seed {config.seed}"
     found = diagnosis.diagnose(run, length)
     maps = {size: inspection.attention_maps(run, size) for size in (trained, length)}
@@ -151,14 +156,15 @@ def show_run(run: Run, length: int, folder: Path) -> dict[str, Any]:
         "run": run.name,
         "train_length": trained,
         "length": length,
-        "probes": {name: probe.accuracy for name, probe in found.probes.items()},
+        "metric": answers.metric_of(run).key,
+        "probes": {name: probe.score for name, probe in found.probes.items()},
         "not_applicable": {name: p.why_not for name, p in found.probes.items() if p.why_not},
         "verdict": found.verdict.text,
         "cause": found.verdict.kind,
         "entropy": {r.length: r.entropy.mean().item() for r in found.ladder if r.answers.finite},
         "drift": found.drift.nan_to_num(0, 0, 0).abs().max().item(),
         "example": example,
-        "files": _save(drawn, folder / figures.file_stem(run.name)),
+        "files": _save(drawn, folder / file_stem(run.name)),
     }
 
 
@@ -182,7 +188,7 @@ def _example(run: Run, length: int) -> dict[str, Any]:
 
 
 def _save(drawn: dict[str, "Figure | None"], folder: Path) -> list[str]:
-    stems = {folder / figures.file_stem(name): figure for name, figure in drawn.items() if figure}
+    stems = {folder / file_stem(name): figure for name, figure in drawn.items() if figure}
     for stem, figure in stems.items():
         figures.save(figure, stem)
     return [f"{stem}.png" for stem in stems]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from posx.diagnostics.answers import Answers
 from posx.diagnostics.interventions import Cause
-from posx.diagnostics.probes import ADDS, NOTABLE_DROP, REMOVES, Probe
+from posx.diagnostics.probes import ADDS, NOT_LEARNED, REMOVES, Probe, is_notable
 from posx.tasks.metrics import TOKEN_ACCURACY
 
-# Shares of the drop in accuracy from short examples to long ones.
+# Shares of the drop in score from short examples to long ones.
 _MOST = 0.5
 _SOME = 0.25
 _STANDARD_ERRORS = 2
@@ -38,12 +38,22 @@ class Verdict:
 @dataclass(frozen=True)
 class _Effect:
     probe: str
-    before: float
-    after: float
+    before: Answers
+    after: Answers
     share: float  # of the drop, which it causes or undoes; 0 if sampling error could explain it
 
     def __str__(self) -> str:
-        return f"{_ACTIONS[self.probe]} takes accuracy from {self.before:.3f} to {self.after:.3f}"
+        return (
+            f"{_ACTIONS[self.probe]} takes {_measure(self.before)} {_span(self.before, self.after)}"
+        )
+
+
+def _measure(found: Answers) -> str:
+    return "accuracy" if found.metric is TOKEN_ACCURACY else found.metric.title
+
+
+def _span(before: Answers, after: Answers) -> str:
+    return f"from {before.score:.3f} to {after.score:.3f}"
 
 
 def judge(probes: dict[str, Probe], length: int, trained: int) -> Verdict:
@@ -51,14 +61,14 @@ def judge(probes: dict[str, Probe], length: int, trained: int) -> Verdict:
     if not short or not long:
         where = length if short else trained
         return Verdict("nonfinite", f"Some of its logits are NaN or infinite at length {where}.")
-    change = f"accuracy goes from {short.accuracy:.3f} to {long.accuracy:.3f}"
-    if not TOKEN_ACCURACY.holds(short.accuracy):
+    change = f"{_measure(short)} goes {_span(short, long)}"
+    if probes["combined"].why_not == NOT_LEARNED:
         text = "It did not learn the task, so this says nothing of extrapolation."
         return Verdict("not_learned", text)
     if length <= trained:
         text = f"Length {length} is not past the training length, so this is no extrapolation"
         return Verdict("not_longer", f"{text}: {change}.")
-    if short.accuracy - long.accuracy < NOTABLE_DROP:
+    if not is_notable(short, long):
         text = f"It holds up token by token: {change}, on {long.count:,} scored tokens."
         return Verdict("holds", text)
     if not _clearly_above(short, long):
@@ -68,18 +78,18 @@ def judge(probes: dict[str, Probe], length: int, trained: int) -> Verdict:
 
 
 def _clearly_above(high: Answers, low: Answers) -> bool:
-    return high.accuracy - low.accuracy > _STANDARD_ERRORS * math.hypot(high.error, low.error)
+    return high.gain_over(low) > _STANDARD_ERRORS * math.hypot(high.error, low.error)
 
 
 def _effects(probes: dict[str, Probe], short: Answers, long: Answers) -> dict[str, _Effect]:
-    effects, drop = {}, short.accuracy - long.accuracy
+    effects, drop = {}, short.gain_over(long)
     for name in _ACTIONS:
         if (found := probes[name].answers) and not probes[name].why_not:
             adds = name in ADDS.values()
             high, low = (short, found) if adds else (found, long)
-            share = (high.accuracy - low.accuracy) / drop if _clearly_above(high, low) else 0
+            share = high.gain_over(low) / drop if _clearly_above(high, low) else 0
             before = short if adds else long
-            effects[name] = _Effect(name, before.accuracy, found.accuracy, min(1, share))
+            effects[name] = _Effect(name, before, found, min(1, share))
     return effects
 
 

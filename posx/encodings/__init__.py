@@ -24,6 +24,12 @@ _REGISTRY = {
     "fire": "fire:FIRE",
     "fox": "fox:FoX",
     "conv": "conv:Conv",
+    "kerple": "kerple:KERPLE",
+    "stick_breaking": "stick_breaking:StickBreaking",
+    "cope": "cope:CoPE",
+    "pope": "pope:PoPE",
+    "path": "path:PaTH",
+    "mix": "mix:Mix",
 }
 
 
@@ -44,3 +50,10 @@ class _Encodings(Mapping[str, "type[Encoding]"]):
 
 
 ENCODINGS = _Encodings()
+CLASS_NAMES = {name: place.partition(":")[2] for name, place in _REGISTRY.items()}
+# The module of each class that users can build on, by its name in `posx`.
+CLASS_HOMES = {
+    CLASS_NAMES[name]: f"{__name__}.{place.partition(':')[0]}"
+    for name, place in _REGISTRY.items()
+    if name != "mix"
+}

@@ -4,16 +4,20 @@ Shapes: B examples, H heads, T tokens, Q queries, K keys, D model width, d head 
 `B|1` is a dimension that may be broadcast.
 """
 
+import inspect
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
 from posx import limits, options
 from posx.errors import InputError
+
+# The hooks that no fused kernel can stand in for.
+REWRITING_HOOKS = ("replace_product", "adjust_logits", "replace_softmax")
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,15 @@ class Block:
         """[B|1, 1, Q, K] integers, from each query back to each key; 0 for a later key."""
         return (self.query_positions - self.key_positions).clamp_min_(0)
 
+    @property
+    def tokens_back(self) -> Tensor:
+        """[Q, K]: like `distance`, but by token order, and negative for a later key."""
+        order = torch.arange(self.keys.start, self.keys.stop, device=self.q.device)
+        return (
+            torch.arange(self.queries.start, self.queries.stop, device=order.device)[:, None]
+            - order
+        )
+
     def part(self, queries: slice, keys: slice) -> "Block":
         """The block of these tokens, which are counted from the start of the sequence."""
         if (queries, keys) == (self.queries, self.keys):
@@ -77,6 +90,16 @@ class Extension:
     length: int
 
 
+def _read_layers(given: Any) -> Any:
+    listed = [given] if isinstance(given, int) else given
+    whole = isinstance(listed, list) and all(isinstance(layer, int) for layer in listed)
+    return sorted(set(listed)) if whole else listed
+
+
+def _read_entmax(given: Any) -> Any:
+    return (1.5 if given else None) if isinstance(given, bool) else given
+
+
 class Encoding(nn.Module):
     """Overrides the hooks that its formula needs. Hooks keep no state between calls."""
 
@@ -87,23 +110,38 @@ class Encoding(nn.Module):
         random_offset: int | None = Field(None, ge=2, le=limits.LENGTH)
         randomized: int | None = Field(None, ge=2, le=limits.LENGTH)
         fixed_log_scale: float | None = Field(None, gt=0, le=1000)
+        # Read these three with `common_option`.
+        window: int | None = Field(None, ge=1, le=limits.LENGTH)
+        layers: Annotated[list[int] | None, BeforeValidator(_read_layers)] = None
+        entmax: Annotated[Literal[1.5] | None, BeforeValidator(_read_entmax)] = None  # type: ignore[valid-type]
 
     # What it is. `posx check` tests these claims.
-    point: ClassVar[Literal["embedding", "query_key", "score"] | None] = None
-    relative: ClassVar[bool] = False
-    learned: ClassVar[bool] = False
-    shift_exception: ClassVar[str] = ""  # why a relative encoding still notices a shift
+    point: Literal["embedding", "query_key", "score"] | None = None
+    relative: bool = False
+    learned: bool = False
+    shift_exception: str = ""  # why a relative encoding still notices a shift
     paper: ClassVar[str] = ""
     note: ClassVar[str] = ""  # printed under tables that show its plain scores
-    extensions: ClassVar[tuple[str, ...]] = ()
+    extensions: tuple[str, ...] = ()
     revision: ClassVar[int] = 1  # raise it when the same options would train differently
 
     # What makes it fast.
     distance_only: bool = False  # `score` depends on nothing but layer, head and distance
     constant_past: int | None = None  # `score` and `value` treat all keys this far back alike
 
+    test_length: int  # only in a test-time method
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A parent's claim was about the parent's `score`.
+        if "score" in vars(cls) and "distance_only" not in vars(cls):
+            cls.distance_only = False
+
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__()
+        self.attention_window: int | None = common_option(options, "window")
+        self.only_in_layers: list[int] | None = common_option(options, "layers")
+        self.uses_entmax = bool(common_option(options, "entmax"))
         self.options = options
         self.sizes = sizes
         self.extension: Extension | None = None
@@ -143,16 +181,34 @@ class Encoding(nn.Module):
         """Work on the whole sequence, done once a layer. Later hooks get it as `block.prepared`."""
         return None
 
+    def replace_product(self, block: Block) -> Tensor:
+        """[B, H, Q, K] in place of q.k, before the division by sqrt(d)."""
+        return block.q @ block.k.mT
+
     def score(self, block: Block) -> Tensor | None:
         """A bias that broadcasts to [B, H, Q, K], added to q.k / sqrt(d) as it is."""
         return None
 
+    def adjust_logits(self, block: Block, logits: Tensor) -> Tensor:
+        """[B, H, Q, K] -> the same. A row has every key that its query sees, and -inf elsewhere."""
+        return logits
+
+    def replace_softmax(self, block: Block, logits: Tensor) -> Tensor:
+        """Whole rows of logits [B, H, Q, K] -> weights, which must be 0 where a logit is -inf."""
+        return logits.softmax(-1)
+
     def value(self, block: Block, weights: Tensor) -> Tensor | None:
-        """A term [B, H, Q, d] added to the output, linear in the weights [B, H, Q, K]."""
+        """A term [B, H, Q, d] added to the output, given the weights [B, H, Q, K]."""
         return None
 
     def overrides(self, hook: str) -> bool:
         return getattr(type(self), hook) is not getattr(Encoding, hook)
+
+    def at_layer(self, layer: int) -> "Encoding":
+        """What attention uses in this layer, so that each layer keeps its own fast path."""
+        if self.only_in_layers is None or layer in self.only_in_layers:
+            return self
+        return Encoding(NO_OPTIONS, self.sizes)
 
     def extended(self, method: str, length: int) -> "Encoding":
         """A copy that is stretched to `length` by one of its `extensions`."""
@@ -161,5 +217,37 @@ class Encoding(nn.Module):
         stretched = deepcopy(self)
         for part in stretched.modules():  # itself, and any encoding that it wraps
             if isinstance(part, Encoding) and method in part.extensions:
-                part.extension = Extension(method, length)
+                part._take_extension(Extension(method, length))
         return stretched
+
+    def _take_extension(self, extension: Extension) -> None:
+        self.extension = extension
+
+    def load_parent_state(self, state: dict[str, Tensor]) -> None:
+        """Train on from a run of this encoding. Raises RuntimeError if its tensors don't fit."""
+        own = self.state_dict()
+        # A log-length scale can be added or dropped, and a fixed one keeps its own value.
+        fresh = {key for key, p in self.named_parameters() if not p.requires_grad}
+        scales = {key for key in own.keys() ^ state.keys() if key.endswith("log_scale")}
+        kept = {key: own[key] for key in (scales | fresh) & own.keys() if key.endswith("log_scale")}
+        self.load_state_dict({**{k: v for k, v in state.items() if k not in scales}, **kept})
+
+
+NO_OPTIONS = Encoding.Options.model_validate({})
+
+
+def common_option(given: Any, key: str) -> Any:
+    """None if the encoding has an option of its own by this name, as an older plug-in may."""
+    own = (kind for kind in type(given).__mro__ if kind is not Encoding.Options)
+    return (
+        None
+        if any(key in inspect.get_annotations(kind) for kind in own)
+        else getattr(given, key, None)
+    )
+
+
+def layer_input(block: Block, reader: str) -> Tensor:
+    """[B, T, D]"""
+    if block.inputs is None:
+        raise InputError(f"{reader} reads the layer's input: pass inputs=[B, T, D] to attend")
+    return block.inputs

@@ -3,9 +3,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from posx.encodings.base import Block, Encoding, Sizes
+from posx.encodings.base import Block, Encoding, Sizes, layer_input
 from posx.encodings.waves import widest_float
-from posx.errors import InputError
 
 
 class FoX(Encoding):
@@ -26,9 +25,7 @@ class FoX(Encoding):
 
     def prepare(self, block: Block) -> Tensor:
         """[B, H, T] prefix sums. In float32 they would err by 0.002 at 32,768 tokens."""
-        if block.inputs is None:
-            raise InputError("fox reads the layer's input: pass inputs=[B, T, D] to attend")
-        logits = self.gates[block.layer](block.inputs).mT
+        logits = self.gates[block.layer](layer_input(block, "fox")).mT
         return F.logsigmoid(logits.to(widest_float(logits.device))).cumsum(-1)
 
     def score(self, block: Block) -> Tensor:

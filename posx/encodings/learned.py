@@ -38,6 +38,13 @@ class Learned(Encoding):
     def parameter_count(cls, options: Any, sizes: Sizes) -> int:
         return (sizes.max_position + 1) * sizes.width
 
+    def load_parent_state(self, state: dict[str, Tensor]) -> None:
+        """At a greater length the table grows, by the untrained rows that scoring gave it."""
+        self.seed.copy_(state["seed"])
+        rows = self._initial_rows(torch.arange(len(self.table), device=self.table.device))
+        rows[: len(state["table"])] = state["table"]
+        super().load_parent_state({**state, "table": rows})
+
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         if self.extension:
             return x + self._extended_rows(positions, self.extension)

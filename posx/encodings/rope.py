@@ -5,9 +5,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from posx.encodings.base import Block, Encoding, Sizes
+from posx.encodings.base import Block, Encoding, Extension, Sizes
+from posx.encodings.methods import mix_in
+from posx.encodings.rerope import ReRoPE
 from posx.encodings.waves import angles, frequencies
 from posx.errors import OptionError
+
+_REROPE_HOOKS = ("query_key", "prepare", "replace_product")
 
 
 class RoPE(Encoding):
@@ -17,11 +21,12 @@ class RoPE(Encoding):
         base: float = Field(10000, gt=1)
         layout: Literal["interleaved", "half"] = "interleaved"
         fraction: float = Field(1, gt=0, le=1)
+        proportion: float | None = Field(None, gt=0, lt=1)  # p-RoPE: the slowest pairs stay still
 
     point = "query_key"
     relative = True
     paper = "Su et al. 2021, arXiv:2104.09864"
-    extensions = ("linear", "ntk", "yarn")
+    extensions = ("linear", "ntk", "yarn", "rerope")
 
     def __init__(self, options: Options, sizes: Sizes) -> None:
         super().__init__(options, sizes)
@@ -36,12 +41,24 @@ class RoPE(Encoding):
                 f"RoPE turns pairs, but would get {turned} of each head's {sizes.head_width} "
                 "dimensions; change model.width, model.heads or fraction to make that even",
             )
+        if options.proportion and not int(options.proportion * turned // 2):
+            raise OptionError("proportion", f"this turns none of the {turned // 2} pairs; raise it")
         return {}
 
     @classmethod
     def applicable_extensions(cls, options: Options) -> tuple[str, ...]:
         # Randomised positions keep to the trained range at any length, so nothing is stretched.
-        return () if options.randomized else cls.extensions
+        if options.randomized:
+            return ()
+        # ReRoPE undoes the rotation, which it can't do for a subclass that has changed it.
+        plain = all(getattr(cls, hook) is getattr(RoPE, hook) for hook in _REROPE_HOOKS)
+        return tuple(method for method in cls.extensions if plain or method != "rerope")
+
+    def _take_extension(self, extension: Extension) -> None:
+        if extension.method == "rerope":
+            mix_in(ReRoPE, self, extension.length)
+        else:
+            self.extension = extension
 
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
         rates, gain = self.rates_and_gain(block.q.device)
@@ -51,6 +68,13 @@ class RoPE(Encoding):
 
     def rates_and_gain(self, device: torch.device) -> tuple[Tensor, float]:
         """The frequencies [d/2], and the factor on each of q and k, under any extension."""
+        rates, gain = self._whole_spectrum(device)
+        if self.options.proportion:
+            kept = int(self.options.proportion * self.turned_width // 2)
+            rates = rates * (torch.arange(len(rates), device=device) < kept)
+        return rates, gain
+
+    def _whole_spectrum(self, device: torch.device) -> tuple[Tensor, float]:
         width, base = self.turned_width, self.options.base
         rates = frequencies(width, base, device)
         if self.extension is None:

@@ -26,7 +26,8 @@ class Shaw(Encoding):
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
-        self.constant_past = options.clip
+        if type(self).score is Shaw.score and type(self).value is Shaw.value:
+            self.constant_past = options.clip
         shape = (sizes.layers, options.clip + 1, sizes.head_width)
         self.key_table = nn.Parameter(options.init_std * torch.randn(shape))
         self.value_table = nn.Parameter(torch.zeros(shape))

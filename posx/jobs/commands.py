@@ -3,39 +3,63 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from posx import devices
 from posx.config.plugins import describe_error
+from posx.config.presentation import Presentation
 from posx.config.resolved import Config
-from posx.config.study import OverrideSource, Study, override_eval, read_overrides
-from posx.errors import FileError, InputError, warn
+from posx.config.study import (
+    ConfigSource,
+    OverrideSource,
+    Study,
+    load_study,
+    override_eval,
+    read_overrides,
+)
+from posx.errors import FileError, InputError, unwarned, warn
 from posx.jobs import preflight, slurm, state
+from posx.jobs.breaking import find_breaks
 from posx.jobs.events import Event, Listener
 from posx.jobs.execution import Executor
-from posx.jobs.plan import Job, plan
+from posx.jobs.narration import with_differences, with_scores
+from posx.jobs.plan import Job, generations, plan
 from posx.jobs.pool import Pool
 from posx.jobs.signals import StopFlag, stop_on_signals
 from posx.jobs.slots import Resources, describe_slots, make_slots
-from posx.reports import refresh
+from posx.reports import refresh, select
+from posx.reports.document import Document
 from posx.reports.rows import Row, requested_rows
-from posx.reports.tables import number
 from posx.store.folders import Results, RunFolder
 from posx.store.locks import Busy
-from posx.store.runs import stored_config
+from posx.store.runs import run_finder, stored_config
 from posx.training.cost import PROCESS_BYTES, default_threads
+
+_Result = TypeVar("_Result")
+
+
+def read_study(
+    config: ConfigSource, overrides: OverrideSource, results: Results, trust_code: bool
+) -> Study:
+    return load_study(config, overrides, trust_code, run_finder(results, trust_code))
 
 
 @dataclass
 class Outcome:
     rows: list[Row] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # the reason for each run
+    breaks: list[dict[str, Any]] = field(default_factory=list)
     reported: list[Results] = field(default_factory=list)  # the folders whose tables were rewritten
+
+    def document(self) -> Document:
+        """All of its rows, under the names, order and baseline that their folder keeps."""
+        with unwarned():
+            look = self.reported[0].read_presentation() if self.reported else Presentation()
+            return select(self.rows, look.model_copy(update={"where": [], "best": None}), {})
 
     def write_reports(self, folders: Iterable[Results | None], with_figures: bool) -> None:
         self.reported = [results for results in dict.fromkeys(folders) if results]
@@ -55,16 +79,18 @@ def train(
             "or pick one with --set, such as --set seed=1"
         )
     config = distinct[0].config
-    job = Job(config, [config.plain_request(config.train.length)])
+    job = Job(config, [config.plain_request(config.longest_trained)])
     device, folder = devices.choose_device(resources.device), results.run(job.name)
     threads = resources.threads or default_threads(config, devices.usable_cores())
     results.check_usable()
     preflight.check_tasks([job])
+    preflight.check_parents([job], results, force)
     _say_if_trained_under_another_recipe(study, [job], results)
     _check_cost([preflight.remaining(job, folder, force)], device, threads, listener)
     if force:
         state.discard([folder])
     results.mark_latest(job.name)
+    results.keep_presentation(study.report)
     if state.inspect(job, folder).state == "done":
         listener(Event("note", job.name, "already trained; pass --force to train it again"))
     else:
@@ -82,20 +108,32 @@ def evaluate(
     device_name: str,
     trust_code: bool,
     listener: Listener,
+    find_break: bool = False,
 ) -> Outcome:
-    """Store any missing scores and rewrite the tables. Of several runs, a bad one fails alone."""
+    """Store any missing scores and rewrite the tables. Of several runs, a bad one fails alone.
+
+    With `find_break`, the only score that the tables gain is the one at the training length.
+    """
     device, changes = devices.choose_device(device_name), read_overrides(overrides)
-    outcome, planned = Outcome(), []
+    outcome, planned, searches = Outcome(), [], {}
     for folder in dict.fromkeys(folders):
         try:
-            config = override_eval(stored_config(folder, trust_code), changes)
-            planned.append((folder, Job(config, config.score_requests())))
+            config = override_eval(stored_config(folder, trust_code), changes, trust_code)
+            requests = config.score_requests()
+            if find_break:
+                capped = any(key == "eval.lengths" for key, _ in changes)
+                searches[folder] = (
+                    Job(config, requests),
+                    config.eval.lengths[-1] if capped else None,
+                )
+            planned.append((folder, Job(config, requests[:1] if find_break else requests)))
         except FileError as error:
             if len(folders) == 1:
                 raise
             outcome.failures[folder.path.name] = str(error)
             listener(Event("failed", folder.path.name, str(error)))
     _say_what_is_left_out([job.config for _, job in planned])
+    listener = with_differences(listener, [job for _, job in planned])
     scoring = [preflight.remaining(job, folder)._replace(trains=False) for folder, job in planned]
     _check_cost(scoring, device, devices.usable_cores(), listener)
 
@@ -105,6 +143,9 @@ def evaluate(
             try:
                 _when_free(partial(executor.score, job, folder), listener, stop)
                 reason = state.inspect(job, folder).reason
+                if find_break and not reason:
+                    search = partial(find_breaks, *searches[folder], folder, executor)
+                    outcome.breaks += _when_free(search, listener, stop)
             except (Exception, SystemExit) as error:
                 reason = describe_error(error)
             if reason:
@@ -138,6 +179,7 @@ def sweep(
     slots = [] if on_slurm else make_slots(resources, len(planned))
     _say_what_is_left_out(study.cells)
     preflight.check_tasks(planned)
+    preflight.check_parents(planned, results, force)
     _say_if_trained_under_another_recipe(study, planned, results)
     if not on_slurm:  # whose nodes are not like this machine
         work = [preflight.remaining(job, results.run(job.name), force) for job in planned]
@@ -145,19 +187,32 @@ def sweep(
     if force:
         state.discard(results.run(job.name) for job in planned)
 
+    results.keep_presentation(study.report)
     outcome = Outcome()
-    listener = _with_scores(listener, planned, results)
+    listener = with_differences(with_scores(listener, planned, results), planned)
     with stop_on_signals() as stop:
         needed = _still_needed(planned, results, outcome, listener)
-        if on_slurm and needed:
-            slurm.submit(needed, results, study.slurm, resources, listener)
-            if wait:
-                listener(Event("note", text="Watching. Ctrl-C or logging out leaves it running."))
-                outcome.failures |= slurm.watch(needed, results, listener, stop)
-        elif needed:
+        if needed and not on_slurm:
             listener(Event("note", text=f"Using {describe_slots(slots)}"))
-            pool = Pool(results, slots, resources.threads, listener)
-            outcome.failures |= pool.run(needed, stop)
+        later = len(needed)
+        for generation in generations(needed):
+            later -= len(generation)
+            ready = _with_parents(generation, results, outcome, listener)
+            if ready and on_slurm:
+                slurm.submit(ready, results, study.slurm, resources, listener)
+                if later:
+                    text = (
+                        f"{later} runs wait for their parents: a sweep submits them once those end"
+                    )
+                    listener(Event("note", text=text))
+                if not wait:
+                    break
+                listener(Event("note", text="Watching. Ctrl-C or logging out leaves it running."))
+                outcome.failures |= slurm.watch(ready, results, listener, stop)
+            elif ready:
+                outcome.failures |= Pool(results, slots, resources.threads, listener).run(
+                    ready, stop
+                )
     for job in planned:
         reason = outcome.failures.get(job.name, "")
         with suppress(FileError):  # named already, as this run's failure
@@ -189,16 +244,6 @@ def sweep_state(study: Study, results: Results, force: bool = False) -> list[dic
     return states
 
 
-def choose_runs(results: Results, references: Sequence[str | Path], every: bool) -> list[RunFolder]:
-    if every and references:
-        raise InputError("--all: name runs or pass --all, not both")
-    if every and not results.runs():
-        raise InputError(f"--all: there are no runs in {results.path / 'runs'}")
-    if every:
-        return results.runs()
-    return [results.find(reference) for reference in references] or [results.latest()]
-
-
 def _still_needed(
     planned: list[Job], results: Results, outcome: Outcome, listener: Listener
 ) -> list[Job]:
@@ -218,28 +263,25 @@ def _still_needed(
     return needed
 
 
+def _with_parents(
+    jobs: list[Job], results: Results, outcome: Outcome, listener: Listener
+) -> list[Job]:
+    """Those that can start. The others fail, since their parents have."""
+    for job in jobs:
+        folder = results.run(job.name)
+        problem = preflight.lacking_parent(job, results)
+        if problem and preflight.remaining(job, folder).trains:
+            outcome.failures[job.name] = state.record_loss(job, folder, problem).reason
+            listener(Event("failed", job.name, problem))
+    return [job for job in jobs if job.name not in outcome.failures]
+
+
 def _check_cost(
     work: list[preflight.Work], device: torch.device, cores: int, listener: Listener
 ) -> None:
     preflight.check_memory(work, device)
     if text := preflight.warning_of_time(work, device, cores):
         listener(Event("note", text=text))
-
-
-def _with_scores(listener: Listener, planned: list[Job], results: Results) -> Listener:
-    """Adds the score at the training length to the event that a run is done."""
-    jobs = {job.name: job for job in planned}
-
-    def relay(event: Event) -> None:
-        if event.kind == "done":
-            with suppress(FileError):
-                (row,) = requested_rows(results.run(event.run), jobs[event.run].requests[:1])
-                verdict = "solved" if row.solved else "NOT solved"
-                text = f"exact match {number(row.exact_match or 0)} at {row.length}, {verdict}"
-                event = replace(event, text=text)
-        listener(event)
-
-    return relay
 
 
 def _say_if_trained_under_another_recipe(
@@ -258,7 +300,7 @@ def _say_if_trained_under_another_recipe(
             return
 
 
-def _when_free(work: Callable[[], None], listener: Listener, stop: StopFlag) -> None:
+def _when_free(work: Callable[[], _Result], listener: Listener, stop: StopFlag) -> _Result:
     told = False
     while True:
         try:

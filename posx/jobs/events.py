@@ -13,6 +13,11 @@ class Event:
     text: str = ""
     completed: float = 0
     total: float = 0
+    differs: str = ""  # the settings that set its run apart from the others
+
+    @property
+    def title(self) -> str:
+        return f"{self.run} ({self.differs})" if self.differs else self.run
 
 
 Listener = Callable[[Event], None]

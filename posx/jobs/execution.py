@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from posx import devices, torch_state
+from posx.config.data import check_unchanged
 from posx.config.plugins import describe_error
 from posx.config.requests import ScoreRequest
 from posx.errors import PosxError
@@ -18,6 +19,7 @@ from posx.jobs.signals import StopFlag
 from posx.jobs.state import Claim
 from posx.jobs.training_run import TrainingRun
 from posx.store.folders import Results, RunFolder
+from posx.store.records import Score
 from posx.store.runs import open_run
 from posx.training.cost import forward_operations, scoring_operations
 from posx.training.scoring import score
@@ -73,6 +75,16 @@ class Executor:
             self._score(claim)
             claim.retry()
 
+    def score_aside(self, job: Job, folder: RunFolder) -> Score:
+        """The job's one score, which stays out of the tables unless it is in them already."""
+        (request,), record = job.requests, folder.read_record()
+        if not (found := folder.read_score(request, record)):
+            with torch_state.pinned(), state.claimed(job, folder) as claim:
+                self._score(claim, aside=True)
+                found = folder.read_score(request, record, aside=True)
+        assert found
+        return found
+
     def _train_stack(self, jobs: list[Job], results: Results) -> None:
         with torch_state.pinned(), ExitStack() as held:
             claims = []
@@ -86,6 +98,7 @@ class Executor:
                 self._train(claims)
 
     def _train(self, claims: list[Claim]) -> None:
+        check_unchanged(claims[0].job.config, claims[0].job.config.longest_trained)
         runs = [
             TrainingRun(claim, self.device, self.threads, self.listener, self.stop, len(claims))
             for claim in claims
@@ -93,11 +106,12 @@ class Executor:
         with devices.using_threads(runs[0].provenance.threads):
             loop.train(runs, self.stop)
 
-    def _score(self, claim: Claim) -> None:
+    def _score(self, claim: Claim, aside: bool = False) -> None:
         job, record = claim.job, claim.folder.read_record()
-        missing = [r for r in job.requests if not claim.folder.read_score(r, record)]
+        missing = [r for r in job.requests if not claim.folder.read_score(r, record, aside)]
         if not missing:
             return
+        check_unchanged(job.config, max(request.length for request in missing))
         model = open_run(claim.folder, job.config, self.device).model
         # Progress is counted in operations, so that the time left is believable.
         costs = [scoring_operations(job.config, request) for request in missing]
@@ -113,4 +127,4 @@ class Executor:
             for index, request in enumerate(missing):
                 self.stop.check()
                 progress = partial(report, request, sum(costs[:index]))
-                claim.store(score(model, job.config, request, progress))
+                claim.store(score(model, job.config, request, progress), aside)

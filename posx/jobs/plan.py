@@ -20,17 +20,25 @@ class Job:
 
     def to_message(self) -> dict[str, Any]:
         """Plain values for another process. They carry each plug-in's source, not just its path."""
+        config = self.config
         return {
-            "settings": self.config.to_dict(),
-            "plugins": {kind: vars(plugin) for kind, plugin in self.config.plugins.items()},
+            "settings": config.to_dict(),
+            "plugins": {key: vars(plugin) for key, plugin in config.plugins.items()},
+            "methods": {name: vars(plugin) for name, plugin in config.eval.methods.items()},
+            "data": config.data,
+            "parent_folder": config.parent_folder,
             "requests": [vars(request) for request in self.requests],
         }
 
     @classmethod
     def from_message(cls, message: dict[str, Any]) -> "Job":
-        plugins = {kind: Plugin(**fields) for kind, fields in message["plugins"].items()}
-        requests = [ScoreRequest(**fields) for fields in message["requests"]]
-        return cls(restore(message["settings"], plugins), requests)
+        plugins, methods = (
+            {key: Plugin(**fields) for key, fields in message[kind].items()}
+            for kind in ("plugins", "methods")
+        )
+        config = restore(message["settings"], plugins, message["data"])
+        config = replace(_with_methods(config, methods), parent_folder=message["parent_folder"])
+        return cls(config, [ScoreRequest(**fields) for fields in message["requests"]])
 
 
 def plan(configs: Iterable[Config]) -> list[Job]:
@@ -39,5 +47,22 @@ def plan(configs: Iterable[Config]) -> list[Job]:
     for config in configs:
         job = jobs.get(config.name, Job(config, []))
         requests = list(dict.fromkeys([*job.requests, *config.score_requests()]))
-        jobs[config.name] = replace(job, requests=requests)
+        jobs[config.name] = Job(_with_methods(job.config, config.eval.methods), requests)
     return list(jobs.values())
+
+
+def generations(jobs: list[Job]) -> list[list[Job]]:
+    """Each job comes in a later list than its parent, if that is among them."""
+    found = []
+    while jobs:
+        names = {job.name for job in jobs}
+        waits = [bool(job.config.parent and job.config.parent.run in names) for job in jobs]
+        found.append([job for job, wait in zip(jobs, waits, strict=True) if not wait])
+        jobs = [job for job, wait in zip(jobs, waits, strict=True) if wait]
+    return found
+
+
+def _with_methods(config: Config, methods: dict[str, Plugin]) -> Config:
+    if methods.keys() <= config.eval.methods.keys():
+        return config
+    return replace(config, eval=replace(config.eval, methods={**config.eval.methods, **methods}))

@@ -1,15 +1,17 @@
 """What is checked before any run starts or is discarded: that the work is sound, and can end."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 
 from posx import devices
 from posx.config.plugins import describe_error
-from posx.errors import InputError, PosxError, warn
+from posx.errors import FileError, InputError, PosxError, warn
 from posx.jobs.plan import Job
-from posx.store.folders import RunFolder
+from posx.store.folders import Results, RunFolder
+from posx.store.runs import parent_folder
 from posx.tasks import checked
 from posx.tasks.streams import Stream
 from posx.training import cost
@@ -78,6 +80,28 @@ def check_tasks(jobs: Sequence[Job]) -> None:
                 checked.exact_chance(config.build_task(request.task), request.length)
         except (Exception, SystemExit) as error:
             raise PosxError(describe_error(error)) from error
+
+
+def check_parents(jobs: Sequence[Job], results: Results, afresh: bool) -> None:
+    """A parent must be trained already, or be among the jobs."""
+    planned = {job.name for job in jobs}
+    for job in jobs:
+        if (parent := job.config.parent) and parent.run not in planned:
+            trains = remaining(job, results.run(job.name), afresh).trains
+            if trains and (problem := lacking_parent(job, results)):
+                raise InputError(f"train.init_from: {job.name} can't start: {problem}")
+
+
+def lacking_parent(job: Job, results: Results) -> str | None:
+    if not job.config.parent:
+        return None
+    folder = parent_folder(job.config, results.run(job.name))
+    if not folder.exists():
+        return f"its parent is not at {folder.path}"
+    with suppress(FileError):
+        if folder.read_record().trained and folder.weights_path.exists():
+            return None
+    return f"its parent, {job.config.parent.run}, has no trained weights"
 
 
 def warning_of_time(work: Sequence[Work], device: torch.device, cores: int) -> str:

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from posx.config.presentation import Presentation
 from posx.config.recipes import RECIPES
 from posx.config.requests import Variant
+from posx.config.validation import validate
 from posx.errors import InputError, warn
 from posx.reports import View, notes, write_report
 from posx.reports.document import Document
 from posx.reports.rows import Row
 from posx.reports.text import counted
+from posx.store.folders import Results
 
 if TYPE_CHECKING:
     from posx.config.resolved import Config
@@ -23,36 +26,57 @@ Place = tuple[str, Variant, int]  # a run, a variant and a length
 def report(
     sources: Sequence[Path],
     out: Path,
-    *,
-    where: Sequence[str],
+    flags: dict[str, Any],
     config: "ConfigSource | None",
     overrides: "OverrideSource",
-    best: str | None,
-    baseline: str | None,
-    with_figures: bool,
     trust_code: bool,
+    with_figures: bool,
 ) -> Document:
-    if overrides and config is None:
-        raise InputError("--set changes the sweep that --config names; to filter, use --where")
-    sweep = None if config is None else _Sweep(config, overrides, trust_code)
-    view = View(where, sweep.select if sweep else None, best, baseline)
+    """`flags` holds keys of a `report:` section. One that is empty leaves that key as it is."""
+    view = view_of(sources, out, flags, config, overrides, trust_code)
     document = write_report(list(sources), out, view, with_figures)
+    if not sources and Results(out).runs():
+        Results(out).keep_presentation(view.look)
+    if flags.get("x") and not with_figures:
+        warn("--x is for the figures, which --tables-only leaves out")
     for problem in [*document.problems, *notes.outdated(document.panels)]:
         warn(problem)
     return document
+
+
+def view_of(
+    sources: Sequence[Path],
+    out: Path,
+    flags: dict[str, Any],
+    config: "ConfigSource | None",
+    overrides: "OverrideSource",
+    trust_code: bool,
+) -> View:
+    if overrides and config is None:
+        raise InputError("--set changes the sweep that --config names; to filter, use --where")
+    given = validate(Presentation, "", {key: value for key, value in flags.items() if value})
+    asked = given.model_dump(exclude_unset=True)
+    if config is None:
+        return View(asked)
+    sweep = _Sweep(config, overrides, [*sources, out][0], trust_code)
+    return View(asked, sweep.select, sweep.study.report)
 
 
 class _Sweep:
     """The scores that a config asks for. This alone needs torch."""
 
     def __init__(
-        self, config: "ConfigSource", overrides: "OverrideSource", trust_code: bool
+        self, config: "ConfigSource", overrides: "OverrideSource", source: Path, trust_code: bool
     ) -> None:
         from posx.config.study import load_study, read_overrides
+        from posx.store.runs import run_finder
 
-        given = read_overrides(overrides)
-        self._load = lambda more: load_study(config, given + read_overrides(more), trust_code).cells
-        self._cells = self._load({})
+        given, finder = read_overrides(overrides), run_finder(Results(source), trust_code)
+        self._load = lambda more: load_study(
+            config, given + read_overrides(more), trust_code, finder
+        )
+        self.study = self._load({})
+        self._cells = self.study.cells
 
     def select(self, rows: list[Row]) -> tuple[list[Row], list[str]]:
         """Its rows, and a line on any that are missing."""
@@ -60,7 +84,7 @@ class _Sweep:
         if not _has_results(rows, asked):
             for number in sorted((n for n in RECIPES if n < own), reverse=True):
                 with suppress(InputError):  # the config may not be valid under that recipe
-                    if _has_results(rows, earlier := _asked(self._load({"recipe": number}))):
+                    if _has_results(rows, earlier := _asked(self._load({"recipe": number}).cells)):
                         warn(
                             f"--config: it uses recipe {own}, but its results here are those of "
                             f"recipe {number}, so those are reported"

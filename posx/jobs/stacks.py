@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from posx.config.identity import digest, training_settings
+from posx.config.identity import across_seeds, digest
 from posx.jobs.plan import Job
 from posx.training import cost
 
@@ -28,8 +28,8 @@ def default_size(job: Job, memory_bytes: int) -> int:
 
 
 def _shared_settings(job: Job) -> str:
-    settings = training_settings(job.config.to_dict())
+    settings = across_seeds(job.config.to_dict(), job.config.code)
     train = {**settings["train"], "lr": None, "weight_decay": None}
     # Runs of a stack need the same length at each step.
     seed = None if job.config.train.shared_lengths else job.config.seed
-    return digest({**settings, "train": train, "seed": seed, "code": job.config.code})
+    return digest({**settings, "train": train, "seed": seed})

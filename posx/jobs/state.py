@@ -83,13 +83,16 @@ class Claim:
             steps=trainer.step,
             seconds=round(trainer.seconds, 2),
             validation_loss=validation_loss,
+            parameters=sum(parameter.numel() for parameter in trainer.result.parameters()),
             weights=checksum,
         )
         self._writer.update(trained=trained)
         self.folder.checkpoint_path.unlink(missing_ok=True)
 
-    def store(self, score: Score) -> None:
-        self._writer.write_score(score)
+    def store(self, score: Score, aside: bool = False) -> None:
+        if method := self.job.config.eval.methods.get(score.request.extend or ""):
+            self._writer.write_method(str(score.request.extend), method.source)
+        self._writer.write_score(score, aside)
 
     def fail(self, error: BaseException) -> str:
         """Record the error, and return its message."""

@@ -14,6 +14,7 @@ from posx.jobs.signals import StopFlag
 from posx.jobs.state import Claim
 from posx.store import files, tensors
 from posx.store.records import Provenance
+from posx.store.runs import parent_folder, read_weights
 from posx.training.cost import step_operations
 from posx.training.trainer import VALIDATION_EXAMPLES, Trainer
 
@@ -61,7 +62,7 @@ class TrainingRun:
         if self.trainer.stopped_early:
             text = f"reached train.stop_at, and stopped at step {self.trainer.step}"
             self.listener(Event("note", self.name, text))
-        loss = self.trainer.validate(self.settings.length, progress=report).loss
+        loss = self.trainer.validate(self.trainer.config.longest_trained, progress=report).loss
         if not math.isfinite(loss):
             raise Diverged(f"the validation loss is {loss}; try a lower train.lr")
         self.claim.finish(self.trainer, loss)
@@ -111,4 +112,7 @@ class TrainingRun:
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         )
         self.claim.begin(provenance)
-        return Trainer(config, device, provenance.precision), provenance
+        trainer = Trainer(config, device, provenance.precision)
+        if config.parent:
+            trainer.start_from(read_weights(parent_folder(config, self.claim.folder)))
+        return trainer, provenance

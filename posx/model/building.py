@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from posx.config.components import Component
 from posx.config.resolved import Config
@@ -37,5 +38,17 @@ def new_encoding(component: Component, sizes: Sizes, seed: int) -> Encoding:
 def new_model(config: Config) -> Transformer:
     """The encoding draws from a stream of its own, so all encodings start from one backbone."""
     encoding = new_encoding(config.encoding, config.sizes, config.seed)
+    if config.train.extend:
+        encoding = encoding.extended(config.train.extend, config.longest_trained)
     with seeded("backbone", config.seed):
         return Transformer(config.model, config.build_task().vocab_size, encoding)
+
+
+def load_parent(model: Transformer, weights: dict[str, Tensor], same_encoding: bool) -> None:
+    """Another encoding than the parent's keeps its own initial parameters."""
+    prefix = "encoding."
+    if same_encoding:
+        own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+        model.encoding.load_parent_state(own)
+    backbone = {key: value for key, value in weights.items() if not key.startswith(prefix)}
+    model.load_state_dict({**model.state_dict(), **backbone})

@@ -14,7 +14,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from posx.encodings.base import Block, Encoding
 from posx.model import pace
-from posx.model.reference import future_mask, logits_of, mix_values, scaled_queries
+from posx.model.reference import (
+    attend_plainly,
+    hiding_mask,
+    logits_of,
+    mix_values,
+    rewrites_attention,
+    scaled_queries,
+)
 
 # Never cuDNN's kernel. It gives NaN gradients with a mask at some lengths (pytorch/pytorch#196678),
 # and takes up to a second to plan each new shape, of which a run has dozens.
@@ -35,10 +42,14 @@ def in_blocks(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
     """Any encoding and any positions: asks the encoding for each block's bias."""
 
     def attend_to(queries: slice) -> Tensor:
-        keys = slice(0, queries.stop)
+        window = encoding.attention_window or queries.stop
+        keys = slice(max(0, queries.start - window + 1), queries.stop)
         part = block.part(queries, keys)
         values = v if keys == block.keys else v[:, :, keys]
-        q, mask, bias = scaled_queries(part, encoding), future_mask(part), encoding.score(part)
+        if rewrites_attention(encoding):
+            return attend_plainly(part, values, encoding)
+        q, bias = scaled_queries(part, encoding), encoding.score(part)
+        mask = hiding_mask(part, encoding)
         # A GPU kernel misreads a float32 mask beside bf16 queries (pytorch/pytorch#191612).
         mask = mask if bias is None else mask + bias.to(q.dtype)
         # The CPU's fused kernel has no gradient for a mask.
@@ -62,11 +73,13 @@ def on_strip(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
     strip = v.new_zeros(1, heads, 1, length)
     if (bias := encoding.score(block.part(slice(length - 1, length), block.keys))) is not None:
         strip = strip + bias.to(v.dtype)
+    window = min(length, encoding.attention_window or length)
+    strip[..., : length - window] = -torch.inf
     strip = F.pad(strip[0, :, 0], (0, min(rows, length)), value=-torch.inf).contiguous()
     k, v = block.k.contiguous(), v.contiguous()
     q, offset = scaled_queries(block, encoding), block.queries.start
-    spans = [(slice(0, heads), length)]  # heads, and how far back they look
-    if bias is not None and length > _SHORTEST_TRIMMED:
+    spans = [(slice(0, heads), window)]  # heads, and how far back they look
+    if bias is not None and window > _SHORTEST_TRIMMED:
         reaches = _reaches(q, k, strip[:, :length])
         if min(reaches) < length // 2:
             spans = [(slice(head, head + 1), reach) for head, reach in enumerate(reaches)]

@@ -1,12 +1,16 @@
-"""The definition of attention. Every fast path is tested against `attend_plainly`."""
+"""The definition of attention. Every fast path is tested against `attend_plainly`.
+
+`encoding` here is always what `Encoding.at_layer` gave for the block's layer.
+"""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from posx.encodings.base import Block, Encoding
+from posx.encodings.base import REWRITING_HOOKS, Block, Encoding
 from posx.errors import InputError
+from posx.model.entmax import entmax
 
 
 def open_block(
@@ -38,28 +42,57 @@ def open_block(
     return block
 
 
+def rewrites_attention(encoding: Encoding) -> bool:
+    """Whether the weights are anything but a softmax of q.k and a bias."""
+    return encoding.uses_entmax or any(map(encoding.overrides, REWRITING_HOOKS))
+
+
 def scaled_queries(block: Block, encoding: Encoding) -> Tensor:
-    """[B, H, Q, d]: the queries times the log-length scale, which must not touch any bias."""
+    """[B, H, Q, d]"""
+    return _log_scaled(block.q, block, encoding)
+
+
+def _log_scaled(x: Tensor, block: Block, encoding: Encoding) -> Tensor:
+    """x [B, H, Q, n] times the log-length scale, which must not touch any bias."""
     if encoding.log_scale is None:
-        return block.q
-    visible = torch.arange(block.queries.start + 1, block.queries.stop + 1, device=block.q.device)
+        return x
+    visible = torch.arange(block.queries.start + 1, block.queries.stop + 1, device=x.device)
+    if encoding.attention_window:
+        visible = visible.clamp(max=encoding.attention_window)
     gain = encoding.log_scale[block.layer, :, None, None] * visible[:, None].log1p()
-    return block.q * gain.to(block.q.dtype)
+    return x * gain.to(x.dtype)
 
 
-def future_mask(block: Block) -> Tensor:
-    """[1, 1, Q, K]: -inf where the key comes later, by token order and not by position id."""
-    shape = (1, 1, block.q.shape[2], block.k.shape[2])
+def hiding_mask(block: Block, encoding: Encoding) -> Tensor:
+    """[1, 1, Q, K]: -inf for a key that is later or past the window, by token order."""
+    shape, own = (1, 1, block.q.shape[2], block.k.shape[2]), block.queries.start - block.keys.start
     hidden = torch.full(shape, -torch.inf, device=block.q.device, dtype=block.q.dtype)
-    return hidden.triu_(block.queries.start - block.keys.start + 1)
+    if window := encoding.attention_window:
+        return hidden.triu(own + 1) + hidden.tril(own - window)
+    return hidden.triu_(own + 1)
 
 
 def logits_of(block: Block, encoding: Encoding, causal: bool = True) -> Tensor:
     """[B, H, Q, K]"""
-    logits = scaled_queries(block, encoding) @ block.k.mT * block.q.shape[-1] ** -0.5
+    if encoding.overrides("replace_product"):
+        products = _log_scaled(encoding.replace_product(block), block, encoding)
+    else:
+        products = scaled_queries(block, encoding) @ block.k.mT
+    logits = products * block.q.shape[-1] ** -0.5
     if (bias := encoding.score(block)) is not None:
         logits = logits + bias
-    return logits.masked_fill(future_mask(block) < 0, -torch.inf) if causal else logits
+    hidden = hiding_mask(block, encoding) < (0 if causal else -torch.inf)
+    logits = logits.masked_fill(hidden, -torch.inf)
+    if encoding.overrides("adjust_logits"):
+        logits = encoding.adjust_logits(block, logits).masked_fill(hidden, -torch.inf)
+    return logits
+
+
+def weights_of(block: Block, logits: Tensor, encoding: Encoding) -> Tensor:
+    """[B, H, Q, K] -> the same."""
+    if encoding.uses_entmax and not encoding.overrides("replace_softmax"):
+        return entmax(logits)
+    return encoding.replace_softmax(block, logits)
 
 
 def mix_values(block: Block, weights: Tensor, v: Tensor, encoding: Encoding) -> Tensor:
@@ -71,4 +104,5 @@ def mix_values(block: Block, weights: Tensor, v: Tensor, encoding: Encoding) -> 
 
 def attend_plainly(block: Block, v: Tensor, encoding: Encoding, causal: bool = True) -> Tensor:
     """[B, H, Q, d], in memory quadratic in length."""
-    return mix_values(block, logits_of(block, encoding, causal).softmax(-1), v, encoding)
+    weights = weights_of(block, logits_of(block, encoding, causal), encoding)
+    return mix_values(block, weights, v, encoding)

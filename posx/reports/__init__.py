@@ -5,18 +5,22 @@ the tables together, and each format has a file of its own.
 """
 
 import json
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from posx.errors import warn
-from posx.reports import choices, latex, markdown, outputs, selection
+from posx.config.presentation import Presentation
+from posx.errors import InputError, warn
+from posx.reports import boards, choices, latex, markdown, outputs, paper, selection
+from posx.reports.arranging import unmatched
 from posx.reports.comparison import check_baseline, pairings
 from posx.reports.document import Document
+from posx.reports.exchange import to_csv, to_json
 from posx.reports.merging import merge
-from posx.reports.rows import Row, to_csv, to_json
-from posx.reports.sources import read_sources
+from posx.reports.rows import Row
+from posx.reports.sources import Sources, read_sources
 from posx.reports.text import plain
 from posx.store.folders import Results
 
@@ -32,21 +36,28 @@ FORMATS: dict[str, Callable[[Document], str]] = {
 class View:
     """Which rows a report shows, and how."""
 
-    where: Sequence[str] = ()
+    asked: dict[str, Any] = field(default_factory=dict)  # keys of Presentation, for this time only
     # Gives the rows that a sweep asks for, and says which of them are missing.
     of_sweep: Callable[[list[Row]], tuple[list[Row], list[str]]] | None = None
-    best: str | None = None
-    baseline: str | None = None
+    look: Presentation | None = None  # in place of the one that the folder keeps
+
+
+def read_report(sources: list[Path], out: Path, view: View) -> tuple[Document, Sources]:
+    """With no sources, the report is of `out` itself. Writes nothing."""
+    found = read_sources(sources or [out])
+    rows, missing = view.of_sweep(found.rows) if view.of_sweep else (found.rows, [])
+    look = view.look or Results(sources[0] if sources else out).read_presentation()
+    document = select(rows, look, view.asked)
+    document.problems += [*found.problems, *missing]
+    return document, found
 
 
 def write_report(sources: list[Path], out: Path, view: View, with_figures: bool) -> Document:
-    """With no sources, the report is of `out` itself."""
     results = Results(out)
     results.check_usable()
     # Under the lock, the last command to read the runs is also the last to write the tables.
     with results.locked("report") if results.runs() else nullcontext():
-        found = read_sources(sources or [out])
-        document = _select(found.rows, found.problems, view)
+        document, found = read_report(sources, out, view)
         # A filter never drops the folder's own rows from results.csv, which may be their only copy.
         kept = merge([*document.rows, *_own_rows(results)]) if sources else found.rows
         outputs.keep_if_irreplaceable(results, kept)
@@ -59,10 +70,14 @@ def write_report(sources: list[Path], out: Path, view: View, with_figures: bool)
             "report.tex": latex.render(document),
         }.items():
             document.written.append(outputs.write(out, name, text))
+        document.written.append(paper.write(document, out / "tables"))
         if with_figures:
             from posx.reports import page  # matplotlib takes most of a second to import
 
             document.written += page.write(document, found, out)
+        if document.look.tensorboard:
+            with _forgiving("tensorboard", view.asked):
+                document.written.append(boards.write(found, document.rows, out / "tensorboard"))
     return document
 
 
@@ -75,17 +90,37 @@ def has_figures(out: Path) -> bool:
     return outputs.own_path(out, "report.html").exists()
 
 
-def _select(rows: list[Row], problems: list[str], view: View) -> Document:
-    rows, missing = view.of_sweep(rows) if view.of_sweep else (rows, [])
-    rows = selection.where(rows, view.where)
-    rows, chosen = choices.best(rows, view.best) if view.best else (rows, [])
-    baseline = view.baseline and plain(view.baseline)
-    document = Document(rows, [*problems, *missing], baseline, chosen)
-    if baseline:
-        check_baseline(document.panels, baseline)
-        if not any(pairings(panel, baseline) for panel in document.panels):
-            warn(f"--baseline {baseline}: there is no other row to compare with it")
+def select(rows: list[Row], kept: Presentation, asked: dict[str, Any]) -> Document:
+    look = kept.model_copy(update=asked)
+    chosen: list[choices.Choice] = []
+    with _forgiving("where", asked):
+        rows = selection.where(rows, look.where)
+    with _forgiving("best", asked):
+        rows, chosen = choices.best(rows, look.best) if look.best else (rows, [])
+    document = Document(rows, choices=chosen, look=look)
+    if look.x:
+        with _forgiving("x", asked):
+            choices.check_setting(document.panels, "--x", look.x)
+    if baseline := look.baseline and plain(look.baseline):
+        with _forgiving("baseline", asked):
+            check_baseline(document.panels, baseline)
+            document.baseline = baseline
+            if not any(pairings(panel, baseline) for panel in document.panels):
+                warn(f"--baseline {baseline}: there is no other row to compare with it")
+    for line in [] if "where" in asked else unmatched(document.panels, look):
+        warn(line)
     return document
+
+
+@contextmanager
+def _forgiving(key: str, asked: dict[str, Any]) -> Iterator[None]:
+    """A config's `report:` may name runs that are still to come, which must not cost the tables."""
+    try:
+        yield
+    except InputError as error:
+        if key in asked:
+            raise
+        warn(f"report.{key} is left out for now: {error}")
 
 
 def _own_rows(results: Results) -> list[Row]:

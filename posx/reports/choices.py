@@ -16,7 +16,7 @@ from posx.reports.settings import TASK_KEYS, differing_keys, fingerprint, is_und
 from posx.reports.text import plain
 
 # An encoding's defaults can follow these sizes, and its own other options.
-_SIZES = ("model.width", "model.heads", "model.layers")
+_SIZES = ("model.width", "model.heads", "model.layers", "train.length")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def best(rows: list[Row], key: str) -> tuple[list[Row], list[Choice]]:
     _check_key(panels, key)
     runs, choices = set(), []
     for panel in panels:
-        for rivals in _contests(panel.series, key):
+        for rivals in contests(panel.series, key):
             if any(key in series.training for series in rivals):
                 choices.append(choice := _choose(panel, rivals, key))
                 rivals = [series for series in rivals if _value(series, key) == choice.chosen]
@@ -57,29 +57,34 @@ def _check_key(panels: list[Panel], key: str) -> None:
             f"--best {key}: this changes the examples, so the validation losses can't be compared; "
             f"pick a value with --where {key}=VALUE"
         )
+    check_setting(panels, "--best", key)
+
+
+def check_setting(panels: list[Panel], flag: str, key: str) -> None:
     trainings = [series.training for panel in panels for series in panel.series]
     known = dict.fromkeys(key for training in trainings for key in training)
     if key not in known:
         hint = suggest(key, map(plain, differing_keys(trainings) or known))
-        raise InputError(f"--best {key}: not a training setting; {hint}")
+        raise InputError(f"{flag} {key}: not a training setting; {hint}")
 
 
-def _contests(members: list[Series], key: str) -> list[list[Series]]:
+def contests(members: list[Series], key: str) -> list[list[Series]]:
     """The groups that differ only in the key, and in defaults that derive from it."""
     free = [key, "precision"] if key == "train.precision" else [key]
+    free += ["train.min_length"] * is_under(key, ["task"])  # whose default is the task's least
 
     def apart_from(keys: list[str], members: list[Series]) -> list[list[Series]]:
         return _split(members, lambda s: (s.encoding, fingerprint(s.training, [*free, *keys])))
 
     if key not in _SIZES and not is_under(key, ["encoding"]):
         return apart_from([], members)
-    contests = []
+    found = []
     for family in apart_from(["encoding"], members):
         for rivals in apart_from(_followers(family, key), family):
             # posx's own name for an encoding shows any option that the sizes did not give it.
             names = {s.name for s in rivals if not parsed(s.rows[0].settings).get("label")}
-            contests += apart_from([], rivals) if key in _SIZES and len(names) > 1 else [rivals]
-    return contests
+            found += apart_from([], rivals) if key in _SIZES and len(names) > 1 else [rivals]
+    return found
 
 
 def _followers(family: list[Series], key: str) -> list[str]:
@@ -92,7 +97,7 @@ def _followers(family: list[Series], key: str) -> list[str]:
     return [
         option
         for option in differing_keys([series.training for series in family])
-        if all(_is_number(series.training.get(option)) for series in family)
+        if all(is_number(series.training.get(option)) for series in family)
         and all(len({series.training[option] for series in same}) == 1 for same in by_value)
     ]
 
@@ -100,7 +105,7 @@ def _followers(family: list[Series], key: str) -> list[str]:
 def _choose(panel: Panel, rivals: list[Series], key: str) -> Choice:
     by_value: dict[str, dict[int, float]] = {}
     settings = {_value(series, key): series.training.get(key) for series in rivals}
-    numeric = all(map(_is_number, settings.values()))
+    numeric = all(map(is_number, settings.values()))
     for series in sorted(rivals, key=lambda series: series.training[key] if numeric else 0):
         losses = by_value.setdefault(_value(series, key), {})
         for row in series.rows:
@@ -142,7 +147,7 @@ def _value(series: Series, key: str) -> str:
     return plain(spell(series.training.get(key)))
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 

@@ -1,12 +1,13 @@
 """Differences from a baseline, paired by seed."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 from posx.errors import InputError, suggest
 from posx.reports.labels import distinguishing_keys
 from posx.reports.series import Panel, Series
 from posx.reports.settings import ENCODING_KEYS, fingerprint
-from posx.reports.statistics import Estimate, paired_difference
+from posx.reports.statistics import MOST_SEEDS, Estimate, paired_difference, seeds_to_tell
 from posx.tasks.metrics import METRICS, Metric
 
 
@@ -15,6 +16,7 @@ class Difference:
     estimate: Estimate
     by_seed: dict[int, float]
     metric: Metric
+    within_test_error: bool  # the test examples alone leave this much doubt
 
     @property
     def verdict(self) -> str:
@@ -22,6 +24,32 @@ class Difference:
         if low is None or high is None or low <= 0 <= high:
             return "can't tell"
         return "better" if (low > 0) == self.metric.higher_is_better else "worse"
+
+    @property
+    def seeds_to_tell(self) -> int | None:
+        if self.verdict != "can't tell" or self.within_test_error:
+            return None
+        return seeds_to_tell(list(self.by_seed.values()))
+
+    @property
+    def advice(self) -> str:
+        """What it would take to tell."""
+        if count := self.seeds_to_tell:
+            return f">{MOST_SEEDS} seeds" if count > MOST_SEEDS else f"~{count} seeds"
+        return "more examples" if self.within_test_error and self.estimate.mean else ""
+
+
+def leaders(panel: Panel, score: str, length: int) -> list[Series]:
+    """The best few rows, if each is better than every other row. At most half of the table."""
+    metric, test = METRICS[score], panel.tests[0]
+    means = {s: e.mean for s in panel.series if (e := s.estimate(score, length))}
+    rivals = [series for series in means if series.variant.test == test]
+    rivals.sort(key=lambda series: metric.gain(0, means[series]))
+    for count in range(1, len(rivals) // 2 + 1):
+        gaps = (difference(a, b, score, length) for a in rivals[:count] for b in rivals[count:])
+        if all(gap and gap.verdict == "better" for gap in gaps):
+            return rivals[:count]
+    return []
 
 
 def check_baseline(panels: list[Panel], name: str) -> None:
@@ -59,14 +87,18 @@ def difference(series: Series, baseline: Series, score: str, length: int) -> Dif
     found = paired_difference(
         [ours[s] for s in seeds], [theirs[s] for s in seeds], examples, metric
     )
-    return Difference(found, {seed: ours[seed] - theirs[seed] for seed in seeds}, metric)
+    # Seeds that all gave the means would leave only the doubt that comes from the examples.
+    means = ([fmean(side[seed] for seed in seeds)] * 2 for side in (ours, theirs))
+    floor = paired_difference(next(means), next(means), examples, metric)
+    doubt = len(seeds) > 1 and (floor.low or 0) <= 0 <= (floor.high or 0)
+    return Difference(found, {seed: ours[seed] - theirs[seed] for seed in seeds}, metric, doubt)
 
 
 def _candidates(panel: Panel, name: str) -> list[Series]:
     wanted = name.strip().lower()
     unextended = [series for series in panel.series if not series.variant.extend]
     return (
-        [series for series in unextended if series.name.lower() == wanted]
+        [s for s in unextended if wanted in (s.name.lower(), s.shown_name.lower())]
         or [series for series in panel.series if series.label.lower() == wanted]
         or [series for series in unextended if series.encoding.lower() == wanted]
     )

@@ -6,7 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from posx.config.presentation import Presentation
 from posx.reports import notes, tables
+from posx.reports.arranging import arrange
 from posx.reports.choices import Choice
 from posx.reports.comparison import difference, other_settings, pairings
 from posx.reports.grouping import group
@@ -14,7 +16,6 @@ from posx.reports.rows import Row
 from posx.reports.series import Panel, Series
 from posx.reports.set_up import set_up
 from posx.reports.tables import Table
-from posx.tasks.metrics import METRICS
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,24 @@ class Document:
     baseline: str | None = None
     choices: list[Choice] = field(default_factory=list)
     written: list[Path] = field(default_factory=list)
+    look: Presentation = field(default_factory=Presentation)
 
     @cached_property
     def panels(self) -> list[Panel]:
-        return group(self.rows)
+        return arrange(group(self.rows), self.look)
 
     @cached_property
     def sections(self) -> list[Section]:
-        return [self._section(panel, score) for panel in self.panels for score in METRICS]
+        return [self._section(panel, score) for panel in self.panels for score in panel.metrics]
+
+    @property
+    def overview(self) -> list[str]:
+        """Empty for a report that is short enough to take in whole."""
+        return [notes.overview(panel) for panel in self.panels] if len(self.panels) > 1 else []
+
+    @cached_property
+    def cost_tables(self) -> list[Table]:
+        return [table for panel in self.panels if (table := tables.cost_table(panel))]
 
     @property
     def choice_table(self) -> Table | None:
@@ -69,7 +80,7 @@ class Document:
         for panel in self.panels:
             baselines = dict(pairings(panel, self.baseline)) if self.baseline else {}
             for series in panel.series:
-                for score in METRICS:
+                for score in panel.metrics:
                     cells += _cells(panel, series, score, baselines.get(series))
         return cells
 
@@ -98,6 +109,7 @@ def _cells(
         "seeds": len(series.seeds),
         "solved": len(series.solved_seeds),
         "reach": series.reach(score),
+        **tables.cost_of(series),
     }
     unlike = other_settings(series, baseline) if baseline else None
     for length in panel.lengths:
@@ -106,7 +118,10 @@ def _cells(
         by_seed = series.scores(score, length)
         cell = {**shared, "length": length, **vars(found), "by_seed": by_seed}
         cell["examples"] = series.examples(length, list(by_seed))
+        if context := series.use_of_context(length):
+            cell["context"] = context
         if baseline and (gap := difference(series, baseline, score, length)):
             cell |= {f"difference_{key}": value for key, value in vars(gap.estimate).items()}
             cell |= {"baseline": baseline.label, "verdict": gap.verdict, "other_settings": unlike}
+            cell["seeds_to_tell"] = gap.seeds_to_tell
         yield cell

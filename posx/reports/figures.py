@@ -4,8 +4,8 @@ Import this module before matplotlib, and put `styled` on each function that dra
 """
 
 import io
+import math
 import os
-import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -72,15 +72,21 @@ def save(figure: Figure, stem: Path) -> bytes:
     return contents["png"]
 
 
-def file_stem(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-.")[:80] or "figure"
-
-
-def log_lengths(axes: Axes, lengths: list[int], train_length: int) -> None:
+def log_lengths(axes: Axes, lengths: list[int], train_length: int, most_ticks: int = 8) -> None:
     """Length on a log axis, with the training range shaded."""
     axes.set_xscale("log", base=2)
-    shown = lengths[:: -(-len(lengths) // 8)]
+    low, high = lengths[0] / 1.25, lengths[-1] * 1.15
+    shown = spaced_ticks(lengths, math.log(high / low) / most_ticks, first=train_length)
     axes.set_xticks(shown, [str(length) for length in shown])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set(xlim=(lengths[0] / 1.35, lengths[-1] * 1.2), xlabel="length (tokens)")
-    axes.axvspan(lengths[0] / 1.35, train_length, color="0.92", zorder=0, label="training lengths")
+    axes.set(xlim=(low, high), xlabel="length (tokens)")
+    axes.axvspan(low, train_length, color="0.92", zorder=0, label="training lengths")
+
+
+def spaced_ticks(values: list[Any], least_gap: float, first: Any = None) -> list[Any]:
+    """Those that leave room for their text on a log axis. `first` and the ends take priority."""
+    kept: list[Any] = []
+    for value in [*(v for v in values if v == first), values[-1], *values]:
+        if all(abs(math.log(value / other)) >= least_gap for other in kept):
+            kept.append(value)
+    return sorted(kept)

@@ -14,7 +14,7 @@ from posx.reports.labels import label_panels, label_series
 from posx.reports.merging import deciding_row, merge
 from posx.reports.rows import Row, variant_columns
 from posx.reports.series import Panel, Series
-from posx.reports.settings import TASK_KEYS, fingerprint, is_under
+from posx.reports.settings import TASK_KEYS, fingerprint, is_under, parsed
 
 _TASK_ORDER = ["copy", "recall"]
 
@@ -92,4 +92,6 @@ def _order(series: Series) -> tuple[Any, ...]:
         for key, value in sorted(series.training.items())
     ]
     encoding, variant = _rank(series.encoding, ENCODINGS), series.variant
-    return encoding, series.name, series.recipe, values, variant != PLAIN, str(variant)
+    # Options sort as numbers, after the plain encoding, and so not by the name that spells them.
+    name = series.name != series.encoding, parsed(series.rows[0].settings).get("label") or ""
+    return encoding, name, series.recipe, values, variant != PLAIN, str(variant)

@@ -47,6 +47,7 @@ def render(document: Document) -> str:
     for section in document.sections:
         parts += [text for table in section.tables() for text in _floats(table)]
         parts.append(r"\posxbreak")
+    parts += [text for table in document.cost_tables for text in _floats(table)]
     return "\n\n".join([*parts, r"\posxend"]) + "\n"
 
 
@@ -71,18 +72,25 @@ def _floats(table: Table) -> list[str]:
 def _float(table: Table, rows: list[list[Cell]]) -> str:
     body = []
     for row in rows:
-        body.append(_line([escape(cell.text) for cell in row]))
-        for details in ([interval_text(cell) for cell in row], [cell.remark for cell in row]):
+        body.append(row_line([escape(cell.text) for cell in row]))
+        lines = ((interval_text(cell), cell.remark, escape(cell.advice)) for cell in row)
+        for details in zip(*lines, strict=True):
             if any(details):
-                body.append(_line([text and rf"{{\scriptsize {text}}}" for text in details]))
+                body.append(row_line([text and rf"{{\scriptsize {text}}}" for text in details]))
+    caption = escape(" ".join([f"{table.title}.", *table.notes]))
+    return table_float(caption, [[escape(text) for text in table.header]], body)
+
+
+def table_float(caption: str, header: list[list[str]], body: list[str], label: str = "") -> str:
+    """Its arguments are LaTeX. It shrinks if it is wider than the line."""
     return "\n".join(
         [
             r"\begin{table}[htbp]\centering\small",
-            rf"\caption{{{escape(' '.join([f'{table.title}.', *table.notes]))}}}\smallskip",
+            rf"\caption{{{caption}}}" + (label and rf"\label{{{label}}}") + r"\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(header[-1]) - 1)}}}",
             r"\toprule",
-            _line([escape(text) for text in table.header]),
+            *map(row_line, header),
             r"\midrule",
             *body,
             r"\bottomrule",
@@ -92,5 +100,5 @@ def _float(table: Table, rows: list[list[Cell]]) -> str:
     )
 
 
-def _line(cells: list[str]) -> str:
+def row_line(cells: list[str]) -> str:
     return " & ".join(cells) + r" \\"

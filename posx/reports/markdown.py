@@ -16,7 +16,14 @@ def escape(text: str) -> str:
 
 
 def render(document: Document) -> str:
-    parts = ["# posx results", escape(" ".join(document.legend))]
+    parts = ["# posx results"]
+    if document.overview:
+        titles = [section.means.title for section in document.sections]
+        titles += ["Cost"] * bool(document.cost_tables) + ["Set-up"]
+        contents = "\n".join(f"- [{escape(title)}](#{_anchor(title)})" for title in titles)
+        parts += ["## Summary", _bullets(document.overview), "## Contents", contents]
+        parts.append("## How to read the tables")
+    parts.append(escape(" ".join(document.legend)))
     if document.troubles:
         parts += ["## Not scored", _bullets(document.troubles)]
     if document.choice_table:
@@ -24,6 +31,8 @@ def render(document: Document) -> str:
     for section in document.sections:
         for table in section.tables():
             parts.append(render_table(table, "##" if table is section.means else "###"))
+    if document.cost_tables:
+        parts += ["## Cost", *(render_table(table, "###") for table in document.cost_tables)]
     set_up = [f"{name}: {text}" for name, text in document.set_up().items()]
     return "\n\n".join([*parts, "## Set-up", _bullets(set_up)]) + "\n"
 
@@ -40,7 +49,13 @@ def render_table(table: Table, heading: str) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    return " ".join(filter(None, [escape(cell.text), interval_text(cell), cell.remark]))
+    advice = cell.advice and escape(f"({cell.advice})")
+    return " ".join(filter(None, [escape(cell.text), interval_text(cell), cell.remark, advice]))
+
+
+def _anchor(title: str) -> str:
+    """As GitHub makes it from a heading."""
+    return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
 
 
 def _bullets(lines: list[str]) -> str:

@@ -7,7 +7,6 @@ from decimal import Decimal
 from posx.config.requests import PLAIN, Variant
 from posx.errors import warn
 from posx.reports.rows import Row
-from posx.tasks.metrics import METRICS
 
 
 def merge(rows: Iterable[Row]) -> list[Row]:
@@ -94,7 +93,7 @@ def _best_rows(rows: list[Row]) -> list[Row]:
         if merit(row) > merit(held):
             best[row.scored_as, row.length] = row
         elif merit(row) == merit(held) and not all(
-            _same_number(getattr(row, key), getattr(held, key)) for key in METRICS
+            _same_number(getattr(row, key), getattr(held, key)) for key in row.metrics.split()
         ):
             warn(f"{row.run} has other scores in a later source; the first source's are used")
     return sorted(best.values(), key=lambda row: (row.scored_as != PLAIN, row.variant, row.length))

@@ -10,19 +10,28 @@ from posx.reports.text import counted
 from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
 
 UNSOLVED = "†"
+_MOST_NAMED = 5
 
 
 def legend(panels: list[Panel]) -> list[str]:
     """How to read all of the tables."""
     members = [series for panel in panels for series in panel.series]
-    levels = {_learned(metric) for metric in METRICS.values()}
-    each = ", or ".join(f"{_learned(metric)} for {metric.title}" for metric in METRICS.values())
+    shown = [METRICS[key] for key in dict.fromkeys(k for panel in panels for k in panel.metrics)]
+    deciding = dict.fromkeys(panel.rows[0].metric for panel in panels) or [EXACT_MATCH]
+    solved = ", or its ".join(f"{metric.title} there is {_learned(metric)}" for metric in deciding)
+    levels = {_kept(metric): metric for metric in shown or [EXACT_MATCH]}
+    each = ", or ".join(f"{_kept(metric)} for {metric.title}" for metric in shown)
     lines = [
-        f"* is the training length. A seed is solved if its {EXACT_MATCH.title} there is "
-        f"{_learned(EXACT_MATCH)}; {UNSOLVED} flags a row with an unsolved seed. Reach is the "
-        "longest length, of those that all of a row's seeds were scored at, up to which the mean "
-        f"stays at {levels.pop() if len(levels) == 1 else each}."
+        f"* is the training length. A seed is solved if its {solved}; {UNSOLVED} flags a row with "
+        "an unsolved seed. Reach is the longest length, of those that all of a row's seeds were "
+        f"scored at, up to which the mean stays {next(iter(levels)) if len(levels) == 1 else each}."
     ]
+    if any(row.context_gain is not None for panel in panels for row in panel.rows):
+        lines.append(
+            'Every length is scored on the same targets. A longer context is "used" if it clearly '
+            'beats one cut to the training length, "lost" if it is worse by over 0.1 bits, and '
+            'otherwise "survived".'
+        )
     if any(series.variant != PLAIN for series in members):
         lines.append(
             "What follows + was changed for scoring only, and has no part in being solved."
@@ -40,7 +49,8 @@ def legend(panels: list[Panel]) -> list[str]:
 
 def under_table(panel: Panel) -> list[str]:
     own = dict.fromkeys(f"{row.encoding}: {row.note}." for row in panel.rows if row.note)
-    return [*_test_sizes(panel), *own]
+    data = dict.fromkeys(f"Data: {row.data}." for row in panel.rows if row.data)
+    return [*data, *_test_sizes(panel), *own]
 
 
 def troubles(panels: list[Panel]) -> list[str]:
@@ -71,7 +81,26 @@ def outdated(panels: list[Panel]) -> list[str]:
 
 
 def _learned(metric: Metric) -> str:
-    return f"{metric.learned_at} or {'more' if metric.higher_is_better else 'less'}"
+    return "below the baseline's" if metric.learned_at is None else f"{metric.learned_at} or more"
+
+
+def _kept(metric: Metric) -> str:
+    if metric.learned_at is None:
+        return f"within {metric.margin} of its value at the training length"
+    return f"at {_learned(metric)}"
+
+
+def overview(panel: Panel) -> str:
+    """One table in a sentence or two."""
+    score, members = panel.metrics[0], panel.series
+    learned = sum(bool(series.solved_seeds) and not series.unsolved_seeds for series in members)
+    text = f"{panel.title}: {learned} of {counted(len(members), 'row')} solved on every seed."
+    reaches = {series.label: series.reach(score) or 0 for series in members}
+    if (furthest := max(reaches.values())) <= panel.train_length:
+        return f"{text} None reaches past the training length."
+    labels = [label for label, reach in reaches.items() if reach == furthest]
+    others = f" and {len(labels) - _MOST_NAMED} more" if len(labels) > _MOST_NAMED else ""
+    return f"{text} The furthest reach is {furthest}: {'; '.join(labels[:_MOST_NAMED])}{others}."
 
 
 def _test_sizes(panel: Panel) -> list[str]:

@@ -7,8 +7,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from posx.errors import InputError, warn
+from posx.reports.exchange import csv_reader, read_csv
 from posx.reports.merging import merit, same_weights
-from posx.reports.rows import Row, csv_reader, read_csv
+from posx.reports.rows import Row
 from posx.reports.text import counted
 from posx.store import files
 from posx.store.folders import NewerFormat, Results
@@ -46,6 +47,23 @@ def write(folder: Path, name: str, text: str) -> Path:
         warn_of_kept(folder / name, path)
     files.write_atomically(path, text)
     return path
+
+
+def write_set(folder: Path, texts: dict[str, str], pattern: str, opening: str) -> None:
+    """Replace the files of this pattern that start with `opening`, and so are posx's own."""
+    earlier = [path for path in folder.glob(pattern) if path.is_file()]
+    own = {path for path in earlier if files.read_bytes(path).startswith(opening.encode())}
+    for name, text in texts.items():
+        path = folder / name
+        while path.exists() and path not in own:
+            path = renamed(path)
+        if path.name != name and not path.exists():
+            warn_of_kept(folder / name, path)
+        files.write_atomically(path, text)
+        own.discard(path)
+    for path in own:
+        with files.writing(path):
+            path.unlink()
 
 
 def warn_of_kept(theirs: Path, ours: Path) -> None:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import jinja2
 
-from posx.reports import figures, outputs, plots, tables
+from posx.reports import figures, outputs, tables
+from posx.reports.chart import Chart
 from posx.reports.document import Document
+from posx.reports.drawing import draw
 from posx.reports.sources import Sources
 from posx.store import files
-from posx.store.folders import RunFolder
 from posx.tasks.metrics import METRICS
 
-_MOST_IN_OVERVIEW = 4
 _KINDS = ("png", "pdf")
 
 
@@ -25,10 +25,9 @@ class _Gallery:
         index = outputs.own_path(folder, "index.txt")
         self.earlier = set(files.read_bytes(index).decode().split()) if index.exists() else set()
 
-    def add(self, figure: figures.Figure, name: str, suffix: str = "") -> str:
-        """Returns the PNG in base 64. Only `name` may be cut short."""
-        stem = figures.file_stem(name) + suffix
-        path = wanted = self.folder / (f"{stem}-{len(self.stems)}" if stem in self.stems else stem)
+    def add(self, figure: figures.Figure, stem: str) -> str:
+        """Returns the PNG in base 64."""
+        path = wanted = self.folder / stem
         while not self._may_replace(path.name):
             path = outputs.renamed(path)
         if path != wanted and path.name not in self.earlier:
@@ -54,29 +53,19 @@ class _Gallery:
         return b"(Matplotlib" in content and b"/CreationDate" not in content
 
 
-@figures.styled
 def write(document: Document, sources: Sources, out: Path) -> list[Path]:
-    losses = sources.curves(document.rows, RunFolder.read_curve)
-    validation = sources.curves(document.rows, RunFolder.read_validation)
     gallery = _Gallery(out / "figures")
-    images: dict[tuple[int, str], str] = {}  # by panel, and by the end of the file's name
-
-    def add(index: int, kind: str, figure: figures.Figure) -> None:
-        panel = document.panels[index]
-        images[index, kind] = gallery.add(figure, panel.task, f"-{panel.train_length}-{kind}")
-
-    for index, panel in enumerate(document.panels):
-        for score in METRICS:
-            add(index, score, plots.score_figure([panel], [score]))
-            if by_step := plots.step_figure(panel, score, validation):
-                add(index, f"{score}_by_step", by_step)
-        if any(losses.get(row.run_key) for row in panel.rows):
-            add(index, "curves", plots.curve_figure(panel, losses))
-    if 1 < len(document.panels) <= _MOST_IN_OVERVIEW:
-        gallery.add(plots.score_figure(document.panels, list(METRICS)), "overview")
+    drawings = draw(document, sources)
+    images = [(drawing, gallery.add(drawing.figure, stem)) for stem, drawing in drawings.items()]
     gallery.remove_outdated()
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    html = template.render(document=document, metrics=METRICS, images=images, tables=tables)
+    html = template.render(
+        document=document,
+        metrics=METRICS,
+        images=[(drawing, png) for drawing, png in images if drawing.heading],
+        tables=tables,
+        Chart=Chart,
+    )
     return [outputs.write(out, "report.html", html), gallery.folder]

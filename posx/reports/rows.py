@@ -1,34 +1,22 @@
 """Rows: one for each run, variant and length. Everything in a report is made from them."""
 
-import csv
-import io
 import json
-import re
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from posx.config.identity import longest_trained
 from posx.config.recipes import recipe_of
 from posx.config.requests import ScoreRequest, Variant
 from posx.config.revisions import Correction, missed_corrections
-from posx.config.text import decode
-from posx.errors import InputError
-from posx.reports.migration import parse_variant
 from posx.reports.settings import Settings, parsed, training
 from posx.reports.text import plain
-from posx.store import files
-from posx.store.folders import NewerFormat, RunFolder
-from posx.store.records import FORMAT_VERSION, RunRecord, Score, check_settings
-from posx.tasks.metrics import EXACT_MATCH, METRICS
+from posx.store.folders import RunFolder
+from posx.store.records import FORMAT_VERSION, RunRecord, Score, check_metrics, check_settings
+from posx.tasks.metrics import BITS_PER_BYTE, METRICS, USUAL_METRICS, Metric
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
-# A spreadsheet runs a cell that starts with one of these, so a quote goes before it.
-_FORMULA_STARTS = ("=", "+", "-", "@", "'")
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
 # What values of the wrong kind raise, wherever in a stored file they are.
 ODD_VALUES = (ValueError, TypeError, AttributeError, KeyError, RecursionError)
 
@@ -70,6 +58,16 @@ class Row(BaseModel):
     score_revision: int = 1
     outdated: str | None = None  # for readers of the file; reports ask `corrections`
     weights: str | None = None  # their checksum
+    metrics: str = " ".join(USUAL_METRICS)  # those of its task; the first decides `solved`
+    bits_per_byte: float | None = None
+    baseline: str | None = None  # the name of a simple model, whose loss follows
+    baseline_loss: float | None = None
+    baseline_bits: float | None = None
+    context_gain: float | None = None
+    context_gain_error: float | None = None
+    data: str | None = None
+    parameters: int | None = None
+    steps: int | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -89,6 +87,18 @@ class Row(BaseModel):
     @property
     def training(self) -> Settings:
         return training(self.settings, self.code)
+
+    @property
+    def metric(self) -> Metric:
+        """The one that decides whether the run is solved."""
+        return METRICS[self.metrics.split()[0]]
+
+    @property
+    def is_users_own(self) -> bool:
+        """Whether its encoding, a part of it, or its test-time method is a plug-in."""
+        code = parsed(self.code)
+        own = any(key.startswith("encoding") and isinstance(v, str) for key, v in code.items())
+        return own or "@" in (self.extension or "")
 
     @property
     def recipe(self) -> int:
@@ -139,10 +149,11 @@ def variant_columns(variant: Variant) -> dict[str, Any]:
     }
 
 
-def _checked(columns: dict[str, Any]) -> Row:
+def checked_row(columns: dict[str, Any]) -> Row:
     """Reads each column of JSON now, so that an odd value is blamed on its own file."""
     row = Row.model_validate(columns)
     check_settings(parsed(row.settings))
+    check_metrics(row.metrics.split())
     _ = row.training, row.scored_as
     faults = "; ".join(correction.fault for correction in row.corrections)
     return row.model_copy(update={"outdated": faults}) if faults else row
@@ -173,8 +184,8 @@ def run_rows(
         "task": Path(settings["task"]["name"]).stem,
         "encoding": Path(settings["encoding"]["name"]).stem,
         "seed": settings["seed"],
-        "train_length": settings["train"]["length"],
-        "solved": _is_solved(settings, scores),
+        "train_length": longest_trained(settings),
+        "solved": _is_solved(record, scores),
         "label": plain(settings.get("label") or "") or record.encoding_label,
         "task_label": record.task_label,
         "validation_loss": trained and trained.validation_loss,
@@ -183,6 +194,10 @@ def run_rows(
         "precision": began and began.precision,
         "provenance": began
         and f"posx {began.posx}, torch {began.torch}, {began.hardware}, threads {began.threads}",
+        "metrics": " ".join(record.metrics),
+        "data": record.data,
+        "parameters": trained and trained.parameters,
+        "steps": trained and trained.steps,
         "format_version": record.format_version,
         "code": json.dumps(record.code),
         "settings": json.dumps(settings),
@@ -197,15 +212,22 @@ def run_rows(
     for item in wanted:
         if isinstance(item, Score):
             request, outcome = item.request, {**vars(item), "score_revision": item.revision}
+            if BITS_PER_BYTE.key in record.metrics:
+                outcome["bits_per_byte"] = item.loss and item.loss / BITS_PER_BYTE.unit
+                outcome["baseline_bits"] = (
+                    item.baseline_loss and item.baseline_loss / BITS_PER_BYTE.unit
+                )
         else:
             request, outcome = item, {**missing, "examples": item.most_examples}
         asked = {**variant_columns(request.variant), "length": request.length}
         note = None if request.extend else record.note or None
-        rows.append(_checked({**outcome, **shared, **asked, "note": note}))
+        rows.append(checked_row({**outcome, **shared, **asked, "note": note}))
     return rows
 
 
-def _is_solved(settings: dict[str, Any], scores: list[Score]) -> bool:
+def _is_solved(record: RunRecord, scores: list[Score]) -> bool:
+    settings, metric = record.settings, METRICS[record.metrics[0]]
+
     def merit(score: Score) -> tuple[bool, int, int]:
         missed = missed_corrections(score.revision, settings, score.request.variant)
         return not missed, -score.request.seed, score.examples
@@ -213,73 +235,12 @@ def _is_solved(settings: dict[str, Any], scores: list[Score]) -> bool:
     own = [
         score
         for score in scores
-        if score.request.length == settings["train"]["length"]
+        if score.request.length == longest_trained(settings)
         and not (score.request.extend or score.request.task)
     ]
     best = max(own, key=merit, default=None)
-    return best is not None and EXACT_MATCH.holds(best.exact_match or 0)
-
-
-def to_csv(rows: list[Row]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(Row.model_fields)
-    for row in rows:
-        writer.writerow(
-            f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
-            for value in vars(row).values()
-        )
-    return text.getvalue()
-
-
-def to_json(rows: list[Row]) -> str:
-    return "[\n" + ",\n".join(row.model_dump_json() for row in rows) + "\n]\n"
-
-
-def to_frame(rows: list[Row]) -> "DataFrame":
-    import pandas as pd
-
-    frame = pd.DataFrame([vars(row) for row in rows], columns=list(Row.model_fields))
-    return frame.astype(dict.fromkeys(METRICS, float))
-
-
-def csv_reader(path: Path) -> "csv.DictReader[str]":
-    """Also as a spreadsheet saves it again, with semicolons or tabs."""
-    text = decode(files.read_bytes(path), path)
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    return csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
-
-
-def read_csv(path: Path) -> list[Row]:
-    reader = csv_reader(path)
-    rows = []
-    try:
-        for line in reader:
-            fields = {key: value.removeprefix("'") for key, value in line.items() if key and value}
-            if fields:
-                rows.append(_read_row(fields, f"{path}:{reader.line_num}"))
-    except csv.Error as error:
-        raise InputError(f"{path}:{reader.line_num}: not a whole CSV file: {error}") from error
-    return rows
-
-
-_DECIMAL_COLUMNS = [
-    key for key, spec in Row.model_fields.items() if spec.annotation == float | None
-]
-
-
-def _read_row(fields: dict[str, Any], where: str) -> Row:
-    version = fields.get("format_version", "")
-    if version.isdecimal() and int(version) > FORMAT_VERSION:
-        raise NewerFormat(f"{where}: this row has format {version}; upgrade posx to read it")
-    for key in _DECIMAL_COLUMNS:
-        if _DECIMAL_COMMA.fullmatch(fields.get(key, "")):
-            fields[key] = fields[key].replace(",", ".")
-    try:
-        # By the columns, not by format_version: that is the run's, and stays 1 in a new file.
-        if "task_options" not in fields and {"variant", "settings"} <= fields.keys():
-            task = check_settings(parsed(fields["settings"]))["task"]
-            fields |= variant_columns(parse_variant(fields["variant"], task))
-        return _checked(fields)
-    except ODD_VALUES as error:
-        raise InputError(f"{where}: not a row of posx's: {explain(error)}") from error
+    if best is None or (best.loss is None and metric.learned_at is None):
+        return False
+    if metric.learned_at is None:
+        return (best.loss or 0) < (best.baseline_loss or 0)
+    return metric.holds(getattr(best, metric.key) or 0)

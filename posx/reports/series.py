@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 
 from posx.config.requests import PLAIN, Variant
 from posx.reports.rows import Row
-from posx.reports.settings import Settings, spell_setting
-from posx.reports.statistics import Estimate, estimate, reach
+from posx.reports.settings import Settings, parsed, spell_setting
+from posx.reports.spelling import paper_spelling
+from posx.reports.statistics import Estimate, Z, estimate, reach, t_half_width
 from posx.reports.text import plain
-from posx.tasks.metrics import METRICS
+from posx.tasks.metrics import LOSS, METRICS
 
 
 @dataclass(eq=False)
@@ -21,6 +23,8 @@ class Series:
     solved: dict[int, bool] = field(default_factory=dict)  # by seed, where it is known
     label_keys: list[str] = field(default_factory=list)  # what sets it apart in its table
     suffix: str = ""
+    new_name: str | None = None  # from `report.names`
+    stands_out: bool = False
 
     @property
     def encoding(self) -> str:
@@ -36,8 +40,24 @@ class Series:
         return self.rows[0].label or self.encoding
 
     @property
+    def shown_name(self) -> str:
+        return self.new_name or self.name
+
+    @property
     def label(self) -> str:
-        name = self.name if self.variant == PLAIN else plain(f"{self.name} + {self.variant}")
+        return self._labelled(self.shown_name, str(self.variant))
+
+    @property
+    def paper_label(self) -> str:
+        """With the field's spellings, such as RoPE. A user's own words stay as they are."""
+        first = self.rows[0]
+        typed = self.new_name or parsed(first.settings).get("label")
+        is_plugin = first.training["encoding.name"] == "plug-in"
+        name = self.shown_name if typed or is_plugin else paper_spelling(self.name)
+        return self._labelled(name, paper_spelling(str(self.variant)))
+
+    def _labelled(self, name: str, variant: str) -> str:
+        name = name if self.variant == PLAIN else plain(f"{name} + {variant}")
         return ", ".join(filter(None, [name, self.spell(self.label_keys), self.suffix]))
 
     def spell(self, keys: list[str]) -> str:
@@ -87,6 +107,8 @@ class Series:
     def reach(self, score: str) -> int | None:
         """Of the mean, over the lengths that every scored seed has. A score that was not finite
         ends it."""
+        if METRICS[score].learned_at is None and len(self.solved_seeds) <= len(self.unsolved_seeds):
+            return None  # a model that has learned nothing keeps its loss at any length
         seeds = {seed for by_seed in self.counted.values() for seed in by_seed}
         means: dict[int, float | None] = {}
         for length in self.counted:
@@ -95,18 +117,40 @@ class Series:
         means |= {row.length: None for row in self.rows if row.state == "nonfinite"}
         return reach(means, self.rows[0].train_length, METRICS[score])
 
+    def use_of_context(self, length: int) -> str | None:
+        """Beside the same targets on a context that is cut to the training length."""
+        rows = self.counted.get(length, {}).values()
+        gains = [row.context_gain for row in rows if row.context_gain is not None]
+        if not gains:
+            return None
+        doubt = Z * fmean(row.context_gain_error or 0 for row in rows)
+        if fmean(gains) > max(doubt, t_half_width(gains) if len(gains) > 1 else 0):
+            return "used"
+        return "lost" if -fmean(gains) > LOSS.margin else "survived"
+
     def only_solved(self) -> "Series":
         rows = [row for row in self.rows if self.solved.get(row.seed)]
         return replace(self, rows=rows, suffix="solved seeds")
 
 
-@dataclass
+@dataclass(eq=False)
 class Panel:
     """The series that share a task, its options, its version and a training length."""
 
     task: str
     train_length: int
     series: list[Series]
+    asked_metrics: list[str] = field(default_factory=list)
+
+    @property
+    def metrics(self) -> list[str]:
+        """Those that its tables show. Any task has a loss, and only some have bits per byte."""
+        own = self.rows[0].metrics.split()
+        return [key for key in self.asked_metrics if key in own or key != "bits_per_byte"] or own
+
+    def chance_name(self, score: str) -> str:
+        named = (row.baseline for row in self.rows if row.baseline)
+        return next(named, "chance") if METRICS[score].learned_at is None else "chance"
 
     @cached_property
     def rows(self) -> list[Row]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
-from posx.config.identity import canonical, spell, training_settings
+from posx.config.identity import across_seeds, canonical, spell
 from posx.config.recipes import RECIPES
 from posx.reports.text import plain
 
@@ -24,9 +24,7 @@ def parsed(text: str) -> dict[str, Any]:
 @cache
 def training(settings: str, code: str) -> Settings:
     """All that decides the weights but the seed, from a row's columns. Shared likewise."""
-    kept = {**training_settings(parsed(settings)), "code": dict(parsed(code))}
-    del kept["seed"]
-    return flatten(canonical(kept))
+    return flatten(canonical(across_seeds(parsed(settings), parsed(code))))
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> Settings:

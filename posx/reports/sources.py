@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from posx.config.identity import longest_trained
 from posx.config.plugins import RUN_RECORD
 from posx.config.requests import ScoreRequest
 from posx.errors import FileError, InputError, warn
+from posx.reports.exchange import read_csv
 from posx.reports.merging import merge, same_weights
 from posx.reports.outputs import own_path
-from posx.reports.rows import ODD_VALUES, Row, explain, read_csv, run_rows
+from posx.reports.rows import ODD_VALUES, Row, explain, run_rows
 from posx.reports.text import plain
 from posx.store import files
 from posx.store.folders import Results, RunFolder
@@ -75,7 +77,7 @@ def _add_run(found: Sources, folder: RunFolder) -> None:
 
 def _unscored(record: RunRecord, scores: list[Score]) -> list[ScoreRequest]:
     """What to list as missing. `posx train` scores only the training length, which is no lack."""
-    scoring, trained_at = record.settings["eval"], record.settings["train"]["length"]
+    scoring, trained_at = record.settings["eval"], longest_trained(record.settings)
     lengths = [trained_at, *scoring["lengths"]]
     if scores and not record.failure:
         plain_lengths = {

@@ -1,13 +1,16 @@
 """Intervals with the seed as the unit of replication."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from posx.tasks.metrics import EXACT_MATCH, Metric
 
-_Z = 1.959963984540054
+Z = 1.959963984540054
+MOST_SEEDS = 100
+_POWER = 0.8
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ def estimate(scores: Sequence[float], examples: int, metric: Metric = EXACT_MATC
     mean = math.fsum(scores) / len(scores)
     if len(scores) < 2:
         return Estimate(mean, None, None)
-    half, (least, most) = _t_half_width(scores), metric.bounds
+    half, (least, most) = t_half_width(scores), metric.bounds
     low, high = _over_examples(mean, examples, metric)
     return Estimate(mean, max(least, min(low, mean - half)), min(most, max(high, mean + half)))
 
@@ -39,7 +42,7 @@ def paired_difference(
     mean = math.fsum(differences) / len(differences)
     if len(differences) < 2:
         return Estimate(mean, None, None)
-    half, span = _t_half_width(differences), metric.bounds[1] - metric.bounds[0]
+    half, span = t_half_width(differences), metric.bounds[1] - metric.bounds[0]
     a, b = math.fsum(ours) / len(ours), math.fsum(theirs) / len(theirs)
     (a_low, a_high), (b_low, b_high) = (_over_examples(x, examples, metric) for x in (a, b))
     below, above = math.hypot(a - a_low, b_high - b), math.hypot(a_high - a, b - b_low)
@@ -51,9 +54,9 @@ def _over_examples(score: float, examples: int, metric: Metric) -> tuple[float, 
 
 
 def wilson(share: float, trials: int) -> tuple[float, float]:
-    pull = _Z**2 / trials
+    pull = Z**2 / trials
     centre = (share + pull / 2) / (1 + pull)
-    half = _Z * math.sqrt(share * (1 - share) / trials + pull / (4 * trials)) / (1 + pull)
+    half = Z * math.sqrt(share * (1 - share) / trials + pull / (4 * trials)) / (1 + pull)
     return max(0, min(share, centre - half)), min(1, max(share, centre + half))
 
 
@@ -61,7 +64,8 @@ def reach(
     scores: dict[int, float | None], train_length: int, metric: Metric = EXACT_MATCH
 ) -> int | None:
     """The longest tested length up to which the score holds, starting from the training length."""
-    held = None
+    held, first = None, scores.get(train_length)
+    metric = metric if first is None else metric.beside(first)
     for length in sorted(length for length in scores if length >= train_length):
         if (score := scores[length]) is None or not metric.holds(score):
             break
@@ -69,19 +73,33 @@ def reach(
     return held
 
 
+def seeds_to_tell(differences: Sequence[float]) -> int | None:
+    """How many would show a difference of this size and spread four times in five, up to 101."""
+    mean = math.fsum(differences) / len(differences)
+    if len(differences) < 2 or not mean:
+        return None
+    spread = statistics.stdev(differences)
+
+    def is_enough(count: int) -> bool:
+        width = _t_quantile(count - 1) + _t_quantile(count - 1, _POWER)
+        return width * spread / math.sqrt(count) <= abs(mean)
+
+    return next(filter(is_enough, range(len(differences) + 1, MOST_SEEDS + 1)), MOST_SEEDS + 1)
+
+
 def missable_share(seeds: int) -> float:
     """An outcome this common is absent from this many seeds one time in twenty."""
     return 1 - 0.05 ** (1 / seeds)
 
 
-def _t_half_width(values: Sequence[float]) -> float:
+def t_half_width(values: Sequence[float]) -> float:
     count, mean = len(values), math.fsum(values) / len(values)
     variance = math.fsum((value - mean) ** 2 for value in values) / (count - 1)
     return _t_quantile(count - 1) * math.sqrt(variance / count)
 
 
 @cache
-def _t_quantile(degrees: int) -> float:
+def _t_quantile(degrees: int, share: float = 0.975) -> float:
     from scipy.special import stdtrit  # a tenth of the import time of scipy.stats
 
-    return float(stdtrit(degrees, 0.975))
+    return float(stdtrit(degrees, share))

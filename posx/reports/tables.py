@@ -1,8 +1,10 @@
 """What each table says, whatever the format that shows it."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
+from posx.config.identity import parent_of
 from posx.config.requests import PLAIN
 from posx.reports import notes
 from posx.reports.choices import Choice
@@ -10,11 +12,13 @@ from posx.reports.comparison import difference, other_settings, pairings
 from posx.reports.notes import UNSOLVED
 from posx.reports.rows import Row
 from posx.reports.series import Panel, Series
+from posx.reports.settings import parsed
 from posx.reports.statistics import Estimate
 from posx.reports.text import plain
 from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
 
 NOTHING = "-"
+_WORST_LOSS = math.log(256)  # for shading: a guess at a byte
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Cell:
     remark: str = ""
     shade: float | None = None  # how good the score is, from 0 to 1, for formats that colour it
     learned: bool = False
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -83,8 +88,8 @@ def score_table(panel: Panel, score: str) -> Table:
         rows.append(_score_row(series, panel, score))
         if series.solved_seeds and series.unsolved_seeds:
             rows.append(_score_row(series.only_solved(), panel, score))
-    rows += _chance_rows(panel, score)
-    header = ["encoding", *_length_headers(panel), "solved", "reach"]
+    rows += chance_rows(panel, score)
+    header = ["encoding", *length_headers(panel), "solved", "reach"]
     return Table(
         f"{panel.title}: {METRICS[score].title}", header, rows, notes.under_table(panel), trailing=2
     )
@@ -100,7 +105,7 @@ def seed_table(panel: Panel, score: str) -> Table:
                 _seed_cell(found.get((seed, length)), METRICS[score]) for length in panel.lengths
             ]
             rows.append([Cell(f"{series.label}, seed {seed}{flag}"), *cells])
-    header = ["run", *_length_headers(panel)]
+    header = ["run", *length_headers(panel)]
     return Table(f"{panel.title}: {METRICS[score].title} of each seed", header, rows)
 
 
@@ -117,11 +122,43 @@ def difference_table(panel: Panel, score: str, name: str) -> Table | None:
         if name.strip().lower() not in (baseline.name.lower(), baseline.label.lower()):
             remarks.append(f"The baseline is {baseline.name}.")
     remarks.append(
-        'Paired by seed. "can\'t tell": the 95% interval includes 0, or there is one seed.'
+        'Paired by seed. "can\'t tell": the 95% interval includes 0, or there is one seed. '
+        "It comes with what would probably tell, if the difference is real."
     )
     title = f"{panel.title}: {METRICS[score].title} minus {name}'s"
-    header = ["encoding", *_length_headers(panel), "seeds"]
+    header = ["encoding", *length_headers(panel), "seeds"]
     return Table(title, header, rows, list(dict.fromkeys(remarks)), trailing=1) if rows else None
+
+
+def cost_table(panel: Panel) -> Table | None:
+    """A row for each way of training, since a test-time method costs none."""
+    rows: dict[str, list[Cell]] = {}
+    for series in panel.series:
+        found, label = cost_of(series), replace(series, variant=PLAIN).label
+        steps, seconds = found["steps"], found["train_seconds"]
+        before = (parent_of(parsed(series.rows[0].settings)) or {}).get("steps")
+        texts = [
+            f"{found['parameters']:,.0f}" if found["parameters"] else NOTHING,
+            (f"{steps:,.0f}" + (f" after {before:,}" if before else "")) if steps else NOTHING,
+            NOTHING if seconds is None else f"{seconds:,.1f}",
+        ]
+        if seconds is not None:
+            rows.setdefault(label, [Cell(label), *map(Cell, texts)])
+    note = "Means over seeds. The time depends on the machine, and on what else it was doing."
+    header = ["encoding", "parameters", "steps", "seconds of training"]
+    title = f"{panel.title}: cost of a run"
+    return Table(title, header, list(rows.values()), [note], trailing=2) if rows else None
+
+
+def cost_of(series: Series) -> dict[str, float | None]:
+    runs = {row.run_key: row for row in series.rows if row.train_seconds is not None}.values()
+    values = {
+        "parameters": [row.parameters for row in runs if row.parameters],
+        # Rows of format 1 have no such column, and none of their runs stopped early.
+        "steps": [row.steps or row.training.get("train.steps", 0) for row in runs],
+        "train_seconds": [row.train_seconds or 0 for row in runs],
+    }
+    return {key: fmean(found) if found else None for key, found in values.items()}
 
 
 def choice_table(choices: list[Choice]) -> Table:
@@ -146,7 +183,7 @@ def choice_table(choices: list[Choice]) -> Table:
     return Table(title, header, rows, list(dict.fromkeys(remarks)), trailing=1)
 
 
-def _length_headers(panel: Panel) -> list[str]:
+def length_headers(panel: Panel) -> list[str]:
     return [f"{length}{'*' * (length == panel.train_length)}" for length in panel.lengths]
 
 
@@ -156,12 +193,17 @@ def _interval(found: Estimate) -> tuple[float, float] | None:
 
 def _shade(score: float, metric: Metric) -> float:
     least, most = metric.bounds
-    share = (score - least) / (most - least) if math.isfinite(most - least) else 0.5
+    most = most if math.isfinite(most) else _WORST_LOSS / metric.unit
+    share = (score - least) / (most - least)
     return min(1, max(0, share if metric.higher_is_better else 1 - share))
 
 
 def _score_row(series: Series, panel: Panel, score: str) -> list[Cell]:
     cells, metric = [], METRICS[score]
+    if first := series.estimate(score, panel.train_length):
+        beside = metric.beside(first.mean) if series.solved_seeds else metric
+    else:
+        beside = metric
     for length in panel.lengths:
         found, scores = series.estimate(score, length), series.scores(score, length)
         if found is None:
@@ -169,14 +211,16 @@ def _score_row(series: Series, panel: Panel, score: str) -> list[Cell]:
                 _seed_cell(next((r for r in series.rows if r.length == length), None), metric)
             )
             continue
+        fewer = f"n={len(scores)}" if len(scores) < len(series.seeds) else ""
+        context = series.use_of_context(length) if metric.learned_at is None else None
         cells.append(
             Cell(
                 number(found.mean, metric),
                 _interval(found),
                 [_shade(value, metric) for value in scores.values()],
-                f"n={len(scores)}" if len(scores) < len(series.seeds) else "",
+                ", ".join(filter(None, [context, fewer])),
                 _shade(found.mean, metric),
-                metric.holds(found.mean),
+                beside.holds(found.mean),
             )
         )
     return [
@@ -205,12 +249,14 @@ def _difference_row(series: Series, baseline: Series, panel: Panel, score: str) 
             continue
         fewer = f", n={len(gap.by_seed)}" if len(gap.by_seed) < len(paired) else ""
         text = f"{gap.estimate.mean:+.3f}"
-        cells.append(Cell(text, _interval(gap.estimate), remark=gap.verdict + fewer))
+        cells.append(
+            Cell(text, _interval(gap.estimate), remark=gap.verdict + fewer, advice=gap.advice)
+        )
     flag = unsolved_flag(series) or unsolved_flag(baseline)
     return [Cell(series.label + flag), *cells, Cell(str(len(paired)))]
 
 
-def _chance_rows(panel: Panel, score: str) -> list[list[Cell]]:
+def chance_rows(panel: Panel, score: str) -> list[list[Cell]]:
     """One for the plain test, and one for each other test whose levels differ from it."""
     rows = []
     usual: dict[int, str] = {}
@@ -220,9 +266,14 @@ def _chance_rows(panel: Panel, score: str) -> list[list[Cell]]:
             for length, level in panel.chance(score, test).items()
         }
         if texts and (test == PLAIN or not texts.items() <= usual.items()):
-            label = "chance" if test == PLAIN else plain(f"chance + {test}")
+            label = plain(panel.chance_name(score) + ("" if test == PLAIN else f" + {test}"))
             cells = [Cell(texts.get(length, NOTHING)) for length in panel.lengths]
             rows.append([Cell(label), *cells, Cell(""), Cell("")])
         if test == PLAIN:
             usual = texts
     return rows
+
+
+def headline(row: Row) -> str:
+    """`exact match 0.984`"""
+    return f"{row.metric.title} {number(getattr(row, row.metric.key) or 0, row.metric)}"

@@ -6,6 +6,7 @@ seconds on a large sweep.
 
 import textwrap
 from itertools import zip_longest
+from typing import Any
 
 from rich.cells import cell_len, chop_cells
 from rich.console import Console
@@ -14,7 +15,8 @@ from rich.style import Style
 from rich.text import Text
 
 from posx.reports.document import Document
-from posx.reports.tables import Cell, Table, rounded_outwards
+from posx.reports.tables import Cell, Table, number, rounded_outwards
+from posx.tasks.metrics import METRICS, Metric
 
 _BARS = "▁▂▃▄▅▆▇█"
 _BARS_PER_LINE = 7
@@ -25,21 +27,50 @@ _GREEN, _CYAN, _YELLOW = (Style(color=name) for name in ("green", "cyan", "yello
 Lines = list[tuple[str, Style | None]]
 
 
-def show(document: Document, console: Console, with_seeds: bool = False) -> None:
+def show(
+    document: Document, console: Console, with_seeds: bool = False, with_cost: bool = False
+) -> None:
     tables = [table for section in document.sections for table in section.tables(with_seeds)]
-    for table in filter(None, [document.choice_table, *tables]):
-        for part in _fitted(table, console.width):
-            console.print(Text(part.title, style="bold"))
-            console.print(Segments(_laid_out(part, console.width)), end="", crop=False)
-            console.print(
-                Text(" ".join(part.notes), style="dim"), end="\n\n" if part.notes else "\n"
-            )
+    for table in filter(None, [document.choice_table, *tables, *document.cost_tables * with_cost]):
+        show_table(table, console)
     legend = document.legend
     if any(section.seeds for section in document.sections) and not with_seeds:
         legend.append("Each bar is a seed; `posx report --seeds` prints them as numbers.")
     console.print(Text(" ".join(legend), style="dim"))
     for line in document.troubles:
         console.print(Text(line, style="red"), soft_wrap=True)
+
+
+def show_table(table: Table, console: Console) -> None:
+    for part in _fitted(table, console.width):
+        console.print(Text(part.title, style="bold"))
+        console.print(Segments(_laid_out(part, console.width)), end="", crop=False)
+        console.print(Text(" ".join(part.notes), style="dim"), end="\n\n" if part.notes else "\n")
+
+
+def show_breaks(breaks: list[dict[str, Any]], console: Console) -> None:
+    for found in breaks:
+        metric = METRICS[found["metric"]]
+        holds, fails = (
+            f"{found[f'{side}_at']} ({_scored(found[f'{side}_score'], metric)} on "
+            f"{found[f'{side}_examples']} examples)"
+            for side in ("holds", "fails")
+        )
+        if not found["holds_at"]:
+            text = f"already fails at {fails}"
+        elif not found["fails_at"]:
+            text = f"still holds at {holds}, where the search ends; --lengths moves that end"
+        else:
+            text = (
+                f"holds at {holds}, and {'falls below' if metric.higher_is_better else 'passes'} "
+            )
+            text += f"{found['level']:.3g} at {fails}"
+        variant = "" if found["variant"] == "plain" else f" + {found['variant']}"
+        console.print(Text(f"{found['run']}, {found['label']}{variant}: {metric.title} {text}"))
+
+
+def _scored(score: float | None, metric: Metric) -> str:
+    return "not finite" if score is None else number(score, metric)
 
 
 def _fitted(table: Table, width: int) -> list[Table]:
@@ -90,13 +121,14 @@ def _laid_out(table: Table, width: int) -> list[Segment]:
 def _lines(cell: Cell) -> Lines:
     lines: Lines = [(cell.text, _GREEN if cell.learned else None)]
     if cell.interval:
-        lines.append((",".join(map(_short, rounded_outwards(cell.interval))), _DIM))
+        low, high = map(_short, rounded_outwards(cell.interval))
+        # A dash is narrower than brackets, but would be lost beside a minus sign.
+        lines.append((f"[{low},{high}]" if "-" in low else f"{low}\N{EN DASH}{high}", _DIM))
     if len(cell.seeds) > 1:
         bars = "".join(_BARS[int(shade * (len(_BARS) - 1) + 0.5)] for shade in cell.seeds)
         starts = range(0, len(bars), _BARS_PER_LINE)
         lines += [(bars[start : start + _BARS_PER_LINE], _CYAN) for start in starts]
-    if cell.remark:
-        lines.append((cell.remark, _YELLOW))
+    lines += [(text, _YELLOW) for text in (cell.remark, cell.advice) if text]
     return lines
 
 

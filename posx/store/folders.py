@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from posx.config.plugins import RUN_RECORD, Plugin
-from posx.config.requests import ScoreRequest
+from posx.config.presentation import Presentation
+from posx.config.requests import PLAIN, ScoreRequest
 from posx.config.revisions import missed_corrections
 from posx.errors import FileError, InputError, suggest, warn
 from posx.store import files
@@ -49,13 +50,11 @@ class RunFolder:
 
     def read_plugins(self, trust_code: bool) -> dict[str, Plugin]:
         record, plugins = self.read_record(), {}
-        for kind in ("encoding", "task"):
-            name = Path(record.settings[kind]["name"]).name
-            if name.endswith(".py"):
-                plugin = plugins[kind] = Plugin.read(self.path / kind / name)
-                if plugin.sha256 != record.code.get(kind):
-                    raise files.damaged(Path(plugin.path), "the run was trained with other code")
-                plugin.require_trust(trust_code)
+        for key, path in plugin_paths(record.settings).items():
+            plugin = plugins[key] = Plugin.read(self.path / path)
+            if plugin.sha256 != record.code.get(key):
+                raise files.damaged(Path(plugin.path), "the run was trained with other code")
+            plugin.require_trust(trust_code)
         return plugins
 
     @property
@@ -74,8 +73,9 @@ class RunFolder:
     def validation_path(self) -> Path:
         return self.path / "validation.jsonl"
 
-    def score_path(self, request: ScoreRequest) -> Path:
-        return self.path / "scores" / f"{request.key}.json"
+    def score_path(self, request: ScoreRequest, aside: bool = False) -> Path:
+        """A score that a search tried is kept aside, where no table reads it."""
+        return self.path / ("searches" if aside else "scores") / f"{request.key}.json"
 
     def read_curve(self) -> list[CurvePoint]:
         return _read_lines(CurvePoint, self.curve_path)
@@ -83,9 +83,18 @@ class RunFolder:
     def read_validation(self) -> list[ValidationPoint]:
         return _read_lines(ValidationPoint, self.validation_path)
 
-    def read_score(self, request: ScoreRequest, record: RunRecord) -> Score | None:
+    def read_position_losses(self) -> list[tuple[float, float]]:
+        """Of the longest plain test that has them."""
+        scores = self.read_scores(self.read_record().name)[0]
+        plain = [s for s in scores if s.loss_by_position and s.request.variant == PLAIN]
+        longest = max(plain, key=lambda s: (s.request.length, s.examples), default=None)
+        return (longest and longest.loss_by_position) or []
+
+    def read_score(
+        self, request: ScoreRequest, record: RunRecord, aside: bool = False
+    ) -> Score | None:
         """None if it is missing, damaged or out of date: in each case it can be scored again."""
-        path = self.score_path(request)
+        path = self.score_path(request, aside)
         if not path.exists():
             return None
         try:
@@ -154,6 +163,23 @@ class Results:
         hint = suggest(str(reference), [*names, *also])
         raise InputError(f"no run '{reference}' in {self.path / 'runs'}; {hint}")
 
+    def keep_presentation(self, look: Presentation | None) -> None:
+        """A config's `report:` section, for all later tables. None keeps the last one."""
+        if look is not None:
+            files.write_json(self._presentation_path, look.model_dump(exclude_defaults=True))
+
+    def read_presentation(self) -> Presentation:
+        path = self._presentation_path
+        try:
+            return _parse(Presentation, files.read_json(path) if path.is_file() else {}, path)
+        except FileError as error:
+            warn(str(error))
+            return Presentation()
+
+    @property
+    def _presentation_path(self) -> Path:
+        return self.path / "runs" / ".report.json"
+
     def mark_latest(self, name: str) -> None:
         files.write_atomically(self.path / "runs" / ".latest", name)
 
@@ -164,6 +190,15 @@ class Results:
             return self.find(Path(files.read_bytes(path).decode(errors="replace").strip()).name)
         fix = "name a run, or pass --all" if self.runs() else "run `posx train --config rope.yaml`"
         raise InputError(f"`posx train` has not been run with --out {self.path}; {fix}")
+
+
+def plugin_paths(settings: dict[str, Any]) -> dict[str, Path]:
+    """Where in its folder a run keeps each plug-in, by the key that names it."""
+    named = {kind: settings[kind]["name"] for kind in ("encoding", "task")}
+    if named["encoding"] == "mix":
+        parts = settings["encoding"]["parts"]
+        named |= {f"encoding.parts.{index}": part["name"] for index, part in enumerate(parts)}
+    return {key: Path(key, Path(name).name) for key, name in named.items() if name.endswith(".py")}
 
 
 def _read_lines(kind: type[Model], path: Path) -> list[Model]:

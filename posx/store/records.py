@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from posx.config.requests import ScoreRequest
+from posx.tasks.metrics import METRICS, NATS_PER_BIT, USUAL_METRICS
 
 # Format 2 only adds keys, so a default here says what a file of format 1 meant.
 FORMAT_VERSION = 2
@@ -27,6 +28,12 @@ class Score(_Record):
     exact_chance: float
     device: str
     revision: int = 1  # the score revision that computed it
+    baseline: str | None = None  # the name of a simple model
+    baseline_loss: float | None = None  # its loss on the same targets
+    # With fixed targets: the loss that the context saves, beside one cut to the training length.
+    context_gain: float | None = None
+    context_gain_error: float | None = None  # its standard error over examples
+    loss_by_position: list[tuple[float, float]] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -54,6 +61,7 @@ class Trained(_Record):
     seconds: float
     validation_loss: float
     weights: str | None = None  # their checksum
+    parameters: int | None = None
 
 
 class Failure(_Record):
@@ -76,6 +84,10 @@ class ValidationPoint(_Record):
     token_accuracy: float
     exact_match: float
     loss: float
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.loss / NATS_PER_BIT
 
 
 def check_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -101,6 +113,12 @@ def check_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def check_metrics(keys: list[str]) -> list[str]:
+    if not keys or not set(keys) <= METRICS.keys():
+        raise ValueError(f"the metrics are not among {', '.join(METRICS)}")
+    return keys
+
+
 class RunRecord(_Record):
     format_version: int
     name: str
@@ -109,6 +127,8 @@ class RunRecord(_Record):
     encoding_label: str
     task_label: str
     note: str = ""
+    metrics: Annotated[list[str], AfterValidator(check_metrics)] = USUAL_METRICS
+    data: str | None = None  # what the task read
     provenance: Provenance | None = None  # null until training starts
     trained: Trained | None = None
     failure: Failure | None = None

@@ -1,17 +1,22 @@
 """From a run's folder back to its config and its trained model."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from posx.config.cells import RunFinder
+from posx.config.identity import DATA_KEY
 from posx.config.plugins import RUN_RECORD
 from posx.config.resolved import Config, restore
 from posx.errors import FileError, OptionError
 from posx.model.building import new_model
+from posx.model.prediction import predict
 from posx.model.transformer import Transformer
 from posx.store import files, tensors
-from posx.store.folders import RunFolder
+from posx.store.folders import Results, RunFolder
 from posx.store.records import RunRecord
 
 
@@ -24,18 +29,50 @@ class Run:
     config: Config
     model: Transformer
 
+    def predict(self, text: str, count: int | None = None) -> dict[str, Any]:
+        """Its `answer` to symbols of its task, such as "7 3 5 9", and the `expected` one."""
+        return predict(self.model, self.config, text, count)
+
 
 def stored_config(folder: RunFolder, trust_code: bool) -> Config:
     record, plugins = folder.read_record(), folder.read_plugins(trust_code)
+    data = record.code.get(DATA_KEY)
     try:
-        config = restore(record.settings, plugins)
+        config = restore(record.settings, plugins, str(data) if data else None)
     except OptionError as error:
         raise files.damaged(folder.path / RUN_RECORD, str(error)) from error
     _check_revisions(record, config, folder)
     return config
 
 
-def open_run(folder: RunFolder, config: Config, device: torch.device) -> Run:
+def run_finder(results: Results, trust_code: bool) -> RunFinder:
+    """For `train.init_from`."""
+
+    def find(reference: str | Path) -> list[Config]:
+        if isinstance(reference, Path):
+            folders = [RunFolder(reference)]
+        else:
+            folders = [run for run in results.runs() if _may_be_named(run, reference)]
+        return [
+            replace(stored_config(f, trust_code), folder=str(f.path.resolve())) for f in folders
+        ]
+
+    return find
+
+
+def _may_be_named(folder: RunFolder, reference: str) -> bool:
+    with suppress(FileError):
+        record = folder.read_record()
+        return record.name.startswith(reference) or record.settings.get("label") == reference
+    return False
+
+
+def parent_folder(config: Config, child: RunFolder) -> RunFolder:
+    assert config.parent
+    return RunFolder(Path(config.parent_folder or child.path.parent / config.parent.run))
+
+
+def read_weights(folder: RunFolder) -> tensors.Tensors:
     record = folder.read_record()
     if not record.trained:
         resume = "the command that started it will resume it, without --force"
@@ -44,17 +81,21 @@ def open_run(folder: RunFolder, config: Config, device: torch.device) -> Run:
     weights, notes = tensors.read(folder.weights_path, record.name)
     if record.trained.weights not in (None, notes["sha256"]):
         raise files.damaged(folder.weights_path, "it comes from another training of this config")
-    model = new_model(config)
+    return weights
+
+
+def open_run(folder: RunFolder, config: Config, device: torch.device) -> Run:
+    weights, model = read_weights(folder), new_model(config)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise files.damaged(folder.weights_path, "its tensors don't fit the run's model") from error
-    return Run(folder.path, record.name, config, model.to(device).eval())
+    return Run(folder.path, folder.read_record().name, config, model.to(device).eval())
 
 
 def _check_revisions(record: RunRecord, config: Config, folder: RunFolder) -> None:
     """Weights mean the same under any training code, but not under another formula or task."""
-    for kind, part in (("encoding", config.encoding), ("task", config.task)):
+    for kind, part in config.components.items():
         if (then := record.code.get(kind)) != (now := config.code[kind]):
             raise FileError(
                 f"{record.name} was trained with revision {then} of {part.name}, and this posx has "

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from posx.config.presets import preset_files
+from posx.config.presets import SCHEMA_FILE, preset_files
 from posx.store import files
 from posx.store.folders import Results
 
@@ -21,13 +21,60 @@ demo:
 report:
 \t$(POSX) report $(ARGS)
 """
+_IGNORED = """\
+# results.csv holds every score, and `posx report` can rebuild the tables from it.
+/results/*
+!/results/results.csv
+__pycache__/
+"""
+_PLUGIN = '''\
+"""Your own encoding. Try `posx check mine.py`, and then `make sweep CONFIG=mine.yaml`."""
+
+import torch
+
+import posx
+
+
+class Mine(posx.Encoding):
+    """Subtracts strength[head] x distance^power from each score."""
+
+    class Options(posx.Encoding.Options):
+        power: float = 0.5
+
+    point, relative, learned = "score", True, True
+
+    def __init__(self, options, sizes):
+        super().__init__(options, sizes)
+        self.log_strength = torch.nn.Parameter(torch.linspace(0, -3, sizes.heads))
+
+    def score(self, block):
+        # block.distance is [B or 1, 1, Q, K], and the result must broadcast to [B, H, Q, K].
+        return -self.log_strength.exp()[:, None, None] * block.distance**self.options.power
+
+    # The other hooks are embed, query_key, prepare, replace_product, adjust_logits,
+    # replace_softmax and value.
+'''
+_PLUGIN_SWEEP = """\
+# Your own encoding, beside two baselines
+# yaml-language-server: $schema=./posx.schema.json
+recipe: 2
+grid:
+  seed: [0, 1, 2]
+  task: [copy, recall]
+  encoding: [../mine.py, rope, alibi]
+report: {baseline: alibi}
+"""
 
 
 def create_study(folder: Path) -> dict[str, list[str]]:
     """The files that were written, and those that were there already."""
     Results(folder / "configs").check_usable()
-    contents = {folder / "configs" / path.name: path.read_text("utf-8") for path in preset_files()}
-    contents |= {folder / "Makefile": _MAKEFILE, folder / ".gitignore": "/results/\n"}
+    contents = {
+        folder / "configs" / path.name: path.read_text("utf-8")
+        for path in [*preset_files(), SCHEMA_FILE]
+    }
+    contents |= {folder / "Makefile": _MAKEFILE, folder / ".gitignore": _IGNORED}
+    contents |= {folder / "mine.py": _PLUGIN, folder / "configs" / "mine.yaml": _PLUGIN_SWEEP}
     kept = [path for path in contents if path.exists()]
     written = [path for path in contents if path not in kept]
     for path in written:

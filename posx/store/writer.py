@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from posx.config.plugins import RUN_RECORD
 from posx.config.resolved import Config
 from posx.store import files, tensors
-from posx.store.folders import RunFolder
+from posx.store.folders import RunFolder, plugin_paths
 from posx.store.locks import holding
 from posx.store.records import FORMAT_VERSION, RunRecord, Score
 
@@ -32,6 +32,7 @@ class RunWriter:
     def create(self, config: Config) -> None:
         """The folder appears whole, or not at all."""
         draft = files.temporary_beside(self.path)
+        encoding, task = config.encoding, config.build_task()
         record = RunRecord(
             format_version=FORMAT_VERSION,
             name=config.name,
@@ -39,11 +40,13 @@ class RunWriter:
             code=config.code,
             encoding_label=config.encoding.label,
             task_label=config.task.label,
-            note=config.encoding.cls.note,
+            note="; ".join(filter(None, (m.cls.note for m in (encoding, *encoding.parts)))),
+            metrics=list(task.report_metrics),
+            data=task.describe_data() if config.data else None,
         )
         try:
-            for kind, plugin in config.plugins.items():
-                files.write_atomically(draft / record.settings[kind]["name"], plugin.source)
+            for key, path in plugin_paths(record.settings).items():
+                files.write_atomically(draft / path, config.plugins[key].source)
             _write_record(draft, record)
             with files.writing(self.path):
                 draft.rename(self.path)
@@ -76,8 +79,14 @@ class RunWriter:
     def write_lines(self, path: Path, points: Sequence[BaseModel]) -> None:
         files.write_atomically(path, "".join(f"{point.model_dump_json()}\n" for point in points))
 
-    def write_score(self, score: Score) -> None:
-        files.write_json(self.folder.score_path(score.request), score.model_dump(mode="json"))
+    def write_method(self, name: str, source: str) -> None:
+        """Kept beside its scores for the record. posx never runs this copy."""
+        files.write_atomically(self.path / "extend" / f"{name}.py", source)
+
+    def write_score(self, score: Score, aside: bool) -> None:
+        files.write_json(
+            self.folder.score_path(score.request, aside), score.model_dump(mode="json")
+        )
 
 
 def _write_record(folder: Path, record: RunRecord) -> None:

@@ -3,8 +3,10 @@
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from posx import limits, options
+from posx.errors import InputError, suggest
 from posx.tasks.streams import Integers, Stream
 
 UNSCORED = -100
@@ -24,6 +26,12 @@ class Task:
     min_length: int
     max_length: int = limits.LENGTH
     min_curriculum_length: int | None = None  # if `curriculum` can go below `min_length`
+    # What its tables show. The first decides whether a run has learned the task.
+    report_metrics: tuple[str, ...] = ("exact_match", "token_accuracy")
+    # If set, held-out examples get the same random numbers at every length, and only their last
+    # this many targets count. The task must then end each example on the same tokens.
+    fixed_targets: int | None = None
+    baseline_name: str = "baseline"
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -60,11 +68,46 @@ class Task:
         """The exact match of a guess. None means a fresh guess at each scored token."""
         return None
 
+    def baseline_loss(self, tokens: Integers, targets: Integers) -> NDArray[np.float64] | None:
+        """[B, T] in nats: the loss of a simple model, which a run must beat to have learned."""
+        return None
+
+    def data_fingerprint(self) -> str | None:
+        """A digest of any data that it reads. That is in the run's name, and `path` is then not."""
+        return None
+
+    def describe_data(self) -> str:
+        return ""
+
+    def longest_in_data(self) -> int:
+        return self.max_length
+
     def token_name(self, token: int) -> str:
         return str(token)
 
     def vocabulary(self) -> list[str]:
         return [self.token_name(token) for token in range(self.vocab_size)]
+
+    # For `posx predict`.
+
+    def read_typed(self, text: str) -> list[int]:
+        tokens = {name: token for token, name in enumerate(self.vocabulary())}
+        tokens = {name.lower(): token for name, token in tokens.items()} | tokens
+        words = (text if "," in tokens else text.replace(",", " ")).split()
+        for word in words:
+            if word not in tokens and word.lower() not in tokens:
+                hint = suggest("", self.vocabulary())
+                raise InputError(
+                    f"'{word}' is no symbol of this task; put spaces between them, and {hint}"
+                )
+        return [tokens[word if word in tokens else word.lower()] for word in words]
+
+    def as_prompt(self, typed: list[int]) -> tuple[list[int], int]:
+        """With any markers that a user would leave out, and the number of tokens in the answer."""
+        return typed, 1
+
+    def spell_tokens(self, tokens: list[int]) -> str:
+        return " ".join(map(self.token_name, tokens))
 
 
 def blank_examples(count: int, length: int, token: int) -> tuple[Integers, Integers]:

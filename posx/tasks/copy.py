@@ -1,4 +1,5 @@
 import math
+from collections.abc import Callable
 
 import numpy as np
 from pydantic import Field
@@ -52,12 +53,10 @@ class Copy(Task):
         return self._lay_out(np.where(random.uniform(1) < _HARD_SHARE, hard, usual), length)
 
     def _lay_out(self, symbols: Integers, length: int) -> tuple[Integers, Integers]:
-        string, n = FIRST_SYMBOL + symbols, symbols.shape[1]
-        tokens, targets = blank_examples(len(string), length, PAD)
-        tokens[:, 0], tokens[:, 1 : n + 1], tokens[:, n + 1] = BOS, string, SEP
-        tokens[:, n + 2 : 2 * n + 2] = targets[:, n + 1 : 2 * n + 1] = self.answer(string)
+        string = FIRST_SYMBOL + symbols
+        tokens, targets = lay_out(string, self.answer(string), length)
         if self.options.end_token:
-            targets[:, 2 * n + 1] = END
+            targets[:, 2 * string.shape[1] + 1] = END
         return tokens, targets
 
     def answer(self, string: Integers) -> Integers:
@@ -82,6 +81,31 @@ class Copy(Task):
         n = length // 2 - 1
         return math.exp(-math.lgamma(n + 1)) if self.options.unique else self.options.vocab**-n
 
+    def as_prompt(self, typed: list[int]) -> tuple[list[int], int]:
+        return framed(typed, lambda n: n + self.options.end_token)
+
     def token_name(self, token: int) -> str:
-        names = ("PAD", "BOS", "SEP", "END")
-        return names[token] if token < FIRST_SYMBOL else str(token - FIRST_SYMBOL)
+        return symbol_name(token)
+
+
+def lay_out(question: Integers, answer: Integers, length: int) -> tuple[Integers, Integers]:
+    """BOS, the question, SEP, the answer, and pads. The answer's last token need not fit."""
+    start, count = question.shape[1] + 2, answer.shape[1]
+    tokens, targets = blank_examples(len(question), length, PAD)
+    tokens[:, 0], tokens[:, 1 : start - 1], tokens[:, start - 1] = BOS, question, SEP
+    tokens[:, start : start + count] = answer[:, : length - start]
+    targets[:, start - 1 : start - 1 + count] = answer
+    return tokens, targets
+
+
+def framed(typed: list[int], answer_length: Callable[[int], int]) -> tuple[list[int], int]:
+    """Between BOS and SEP, unless they were typed. Anything after SEP starts the answer."""
+    tokens = [BOS] * (typed[0] != BOS) + typed + [SEP] * (SEP not in typed)
+    separator = tokens.index(SEP)
+    return tokens, max(1, answer_length(separator - 1) - (len(tokens) - separator - 1))
+
+
+def symbol_name(token: int) -> str:
+    return (
+        ("PAD", "BOS", "SEP", "END")[token] if token < FIRST_SYMBOL else str(token - FIRST_SYMBOL)
+    )

@@ -1,6 +1,9 @@
 """The scores that tables show, and how to read each of them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+
+NATS_PER_BIT = math.log(2)
 
 
 @dataclass(frozen=True)
@@ -10,16 +13,31 @@ class Metric:
     chance_key: str  # the column with the score of a guess
     bounds: tuple[float, float]
     higher_is_better: bool
-    learned_at: float
+    learned_at: float | None  # None for a loss, which is good only beside another
+    margin: float = 0  # how far a loss may rise past its value at the training length
+    unit: float = 1  # of a loss, in nats
 
     def holds(self, score: float) -> bool:
-        """Whether the score is good enough to count as learned. The margin forgives rounding."""
-        gain = score - self.learned_at
-        return (gain if self.higher_is_better else -gain) >= -1e-12
+        """Whether the score is good enough to count as learned. Rounding is forgiven."""
+        return self.learned_at is not None and self.gain(score, self.learned_at) >= -1e-12
+
+    def gain(self, score: float, over: float) -> float:
+        return score - over if self.higher_is_better else over - score
+
+    def beside(self, at_training_length: float) -> "Metric":
+        """With the level that a longer test must keep to."""
+        if self.learned_at is not None:
+            return self
+        return replace(self, learned_at=at_training_length + self.margin)
 
 
 EXACT_MATCH = Metric("exact_match", "exact match", "exact_chance", (0, 1), True, 0.9)
 TOKEN_ACCURACY = Metric(
     "token_accuracy", "token accuracy (teacher-forced)", "chance", (0, 1), True, 0.9
 )
-METRICS = {metric.key: metric for metric in (EXACT_MATCH, TOKEN_ACCURACY)}
+BITS_PER_BYTE = Metric(
+    "bits_per_byte", "bits per byte", "baseline_bits", (0, math.inf), False, None, 0.1, NATS_PER_BIT
+)
+LOSS = Metric("loss", "loss in nats", "baseline_loss", (0, math.inf), False, None, 0.07)
+METRICS = {metric.key: metric for metric in (EXACT_MATCH, TOKEN_ACCURACY, BITS_PER_BYTE, LOSS)}
+USUAL_METRICS = [EXACT_MATCH.key, TOKEN_ACCURACY.key]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
+SPLITS = ("train", "validation", "test")
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -31,6 +32,8 @@ class Stream:
 
     def __init__(self, *name: object, count: int = 1, first: int = 0) -> None:
         self.count = count
+        # Which part of its data a task must draw these examples from.
+        self.split = next((str(word) for word in name[:1] if word in SPLITS), "train")
         indices = np.arange(first, first + count, dtype=np.uint64)[:, None]
         self._keys = _mix(indices * _GOLDEN + np.uint64(derive_seed(*name)))
         self._draws = 0

@@ -52,7 +52,8 @@ def training_batch(config: Config, task: Task, step: int, seeds: Sequence[int] =
     """
     length = training_length(config, step)
     count = config.train.batch_size * config.train.length // length
-    names = [("train", seed, step) for seed in seeds or [config.seed]]
+    earlier = config.parent.steps if config.parent else 0  # so that no parent's batch comes again
+    names = [("train", seed, earlier + step) for seed in seeds or [config.seed]]
 
     def stream(*prefix: str) -> Stream:
         return joined([Stream(*prefix, *name, count=count) for name in names])
@@ -66,7 +67,8 @@ def held_out_batch(
     """Examples first..first + count - 1 of the split."""
 
     def stream(*prefix: str) -> Stream:
-        return Stream(*prefix, *split, length, count=count, first=first)
+        own = () if task.fixed_targets and not prefix else (length,)
+        return Stream(*prefix, *split, *own, count=count, first=first)
 
     return _batch(config, task, length, stream, training=False)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from posx.config.requests import ScoreRequest
 from posx.config.resolved import Config
-from posx.encodings.base import Encoding
+from posx.encodings.base import REWRITING_HOOKS, common_option
 from posx.training.scoring import rounds
 
 PROCESS_BYTES = 400_000_000  # Python and torch, before any model
@@ -12,6 +12,7 @@ _OPERATIONS_PER_SECOND = 3e10  # on one CPU core
 # Tokens in a step times width squared. Below this for each thread, more threads gain little.
 _WORK_PER_THREAD = 2**23
 _FLOAT = 4
+_WEIGHT_HOOKS = ("score", "value", *REWRITING_HOOKS)
 
 
 def forward_operations(config: Config, examples: float, length: int) -> float:
@@ -63,15 +64,16 @@ def training_bytes(config: Config, stacked: bool = False) -> dict[str, int]:
     copies = 8 + 3 * bool(train.average)
     embeddings = 2 * vocab * model.width
     steps = _FLOAT * tokens * model.layers * model.width * (12 + 2 * model.ff_ratio)
-    if (
-        stacked
-        or encoding.cls.score is not Encoding.score
-        or encoding.cls.value is not Encoding.value
-    ):
+    members = [encoding, *encoding.parts]
+    hooks = {hook for part in members for hook in _WEIGHT_HOOKS if part.has(hook)}
+    rewritten = hooks & {*REWRITING_HOOKS} or any(
+        common_option(m.options, "entmax") for m in members
+    )
+    if stacked or hooks or rewritten:
         # The backward pass keeps every block's bias, and for a trained bias its weights too.
-        per_pair = (
-            model.heads * (2 * train.batch_size if stacked or encoding.cls.learned else 1) + 2
-        )
+        trained = stacked or any(part.cls.learned for part in members)
+        copies_of_weights = 8 if rewritten else 2 if trained else 0
+        per_pair = model.heads * max(1, copies_of_weights * train.batch_size) + 2
         steps += _FLOAT * model.layers * train.length**2 // 2 * per_pair
     return {
         "model.width or model.layers": _FLOAT * copies * (config.parameter_count - embeddings),

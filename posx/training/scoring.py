@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,12 +14,15 @@ from torch import Tensor
 from posx.config.requests import ScoreRequest
 from posx.config.resolved import Config
 from posx.config.revisions import score_revision
+from posx.encodings.base import Encoding
+from posx.encodings.methods import extend
 from posx.model.building import seeded
 from posx.model.pace import pacing
 from posx.model.transformer import Transformer
 from posx.store.records import Score
 from posx.tasks import checked
 from posx.tasks.base import UNSCORED, Task
+from posx.tasks.metrics import EXACT_MATCH, METRICS
 from posx.training.batches import Batch, Split, held_out_batch, testing
 
 # Takes tokens [B, T], with the keywords `positions` and `last`, and gives logits [B, last, vocab].
@@ -33,6 +38,7 @@ _SMALLEST_SHARE = 2**-12  # of attention's usual block, below which nothing more
 _FIRST_TOKENS, _FIRST_AT_LEAST = 2**15, 16
 _TEST_TOKENS, _TEST_AT_LEAST = 2**18, 32
 _HOPELESS = 1e-3
+_BINS_PER_DOUBLING = 4
 
 
 @dataclass(frozen=True)
@@ -45,9 +51,13 @@ class Tally:
     right: int = 0
     total_loss: float = 0.0
     exact_guesses: float = 0.0
+    baseline_loss: float = 0.0
+    # Only with fixed targets.
+    example_losses: tuple[float, ...] = ()
+    by_position: Any = 0  # [2, Q]: the total loss at each position, and the targets there
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Tally(**{key: value + getattr(other, key) for key, value in vars(self).items()})
 
     @property
     def finite(self) -> bool:
@@ -72,18 +82,23 @@ class Tally:
         return not self.exact and hopeful_accuracy ** (self.tokens / self.examples) < _HOPELESS
 
     @property
-    def scores(self) -> dict[str, float]:
+    def scores(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("token_accuracy", "exact_match", "loss")}
 
 
 @torch.inference_mode()
-def tally(forward: Forward, batches: Iterable[Batch], chance: float = 0) -> Tally:
-    """`chance` is the token accuracy of a guess, for `exact_guesses`."""
+def tally(
+    forward: Forward, batches: Iterable[Batch], chance: float = 0, only_last: int | None = None
+) -> Tally:
+    """`chance` is the token accuracy of a guess. With `only_last`, no earlier target counts."""
     total = Tally()
     for batch in batches:
         targets = batch.targets
         with torch.autocast(targets.device.type, enabled=False):
             logits = forward(batch.tokens, positions=batch.positions, last=targets.shape[1])
+        if only_last:
+            total += _losses_in_detail(logits, targets, only_last)
+            logits, targets = logits[:, -only_last:], targets[:, -only_last:]
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
         # A logit of -inf would leave the loss finite.
         loss = torch.where(logits.sum().isfinite(), loss, torch.nan)
@@ -93,6 +108,14 @@ def tally(forward: Forward, batches: Iterable[Batch], chance: float = 0) -> Tall
         guesses = sum(chance**count for count in counts)
         total += Tally(len(counts), exact, sum(counts), sum(hits), loss.item(), guesses)
     return total
+
+
+def _losses_in_detail(logits: Tensor, targets: Tensor, last: int) -> Tally:
+    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    losses, scored = losses.view_as(targets).cpu(), (targets != UNSCORED).cpu()
+    of_examples = losses[:, -last:].sum(1) / scored[:, -last:].sum(1)
+    by_position = np.stack([losses.sum(0).numpy(), scored.sum(0).numpy()])
+    return Tally(example_losses=tuple(of_examples.tolist()), by_position=by_position)
 
 
 @dataclass(frozen=True)
@@ -127,7 +150,8 @@ class HeldOut:
                     seeded("score", *self.split, self.length, left[0], device=device),
                     pacing(share=share, on_block=on_block),
                 ):
-                    total += tally(model, [batch.to(device)], chance)
+                    found = tally(model, [batch.to(device)], chance, self.task.fixed_targets)
+                total += replace(found, baseline_loss=baseline_loss(self.task, batch))
             except torch.OutOfMemoryError:
                 if count == 1 and share < _SMALLEST_SHARE:
                     raise
@@ -136,10 +160,30 @@ class HeldOut:
         return total
 
 
+def baseline_loss(task: Task, batch: Batch) -> float:
+    """The total over the targets that count, or NaN if the task has no simple model."""
+    tokens, targets = batch.tokens.cpu().numpy(), np.full(batch.tokens.shape, UNSCORED)
+    targets[:, -batch.targets.shape[1] :] = batch.targets.cpu().numpy()
+    if (losses := task.baseline_loss(tokens, targets)) is None:
+        return math.nan
+    counted = np.where(targets == UNSCORED, 0, losses)
+    return float(counted[:, -(task.fixed_targets or 0) :].sum())
+
+
+def mean_baseline_loss(task: Task, length: int, found: Tally) -> float | None:
+    """A task that is judged by a loss and has no simple model must beat a guess."""
+    if math.isfinite(found.baseline_loss):
+        return found.baseline_loss / found.tokens
+    if METRICS[task.report_metrics[0]].learned_at is not None:
+        return None
+    return -math.log(max(checked.chance(task, length), 1 / task.vocab_size))
+
+
 def rounds(config: Config, request: ScoreRequest) -> list[range]:
     """The examples of a test. It ends after any round in which the run has collapsed."""
     most = request.most_examples
-    if request.examples != "auto" or request.length <= config.train.length:
+    comparable = config.build_task(request.task).fixed_targets  # only on the very same targets
+    if request.examples != "auto" or request.length <= config.longest_trained or comparable:
         return [range(most)]
     most = min(most, max(_TEST_AT_LEAST, _TEST_TOKENS // request.length))
     first = min(most, max(_FIRST_AT_LEAST, _FIRST_TOKENS // request.length))
@@ -147,17 +191,19 @@ def rounds(config: Config, request: ScoreRequest) -> list[range]:
 
 
 def score(model: Transformer, config: Config, request: ScoreRequest, progress: Progress) -> Score:
-    task = config.build_task(request.task)
+    task, plain = config.build_task(request.task), model
     if request.extend:
-        model = deepcopy(model)
-        model.encoding = model.encoding.extended(request.extend, request.length)
+        plugin, model = config.eval.methods.get(request.extend), deepcopy(model)
+        method = plugin.load(Encoding) if plugin else request.extend
+        model.encoding = extend(model.encoding, method, request.length, config.longest_trained)
     test = HeldOut(config, task, testing(request.seed), request.length)
     found = Tally()
     for examples in rounds(config, request):
         found += test.measure(model, examples, progress)
-        if found.collapsed:
+        if found.collapsed and task.report_metrics[0] == EXACT_MATCH.key:
             break
     exact_chance = checked.exact_chance(task, request.length)
+    baseline = mean_baseline_loss(task, request.length, found)
     broken = f"some logits are NaN or infinite at length {request.length}"
     return Score(
         run=config.name,
@@ -170,4 +216,32 @@ def score(model: Transformer, config: Config, request: ScoreRequest, progress: P
         exact_chance=found.exact_guesses / found.examples if exact_chance is None else exact_chance,
         device=model.head.weight.device.type,
         revision=score_revision(),
+        baseline=task.baseline_name if math.isfinite(found.baseline_loss) else None,
+        baseline_loss=baseline,
+        **(_use_of_context(plain, test, found) if task.fixed_targets and found.finite else {}),
     )
+
+
+def _use_of_context(plain: Transformer, test: HeldOut, found: Tally) -> dict[str, Any]:
+    """Flat does not mean used, so the same targets are scored again on a context cut short."""
+    trained, details = test.config.longest_trained, {"loss_by_position": _binned(test, found)}
+    if test.length <= trained or found.examples < 2:
+        return details
+    cut = replace(test, length=trained).measure(plain, range(found.examples), lambda _: None)
+    gains = np.subtract(cut.example_losses, found.example_losses)
+    error = gains.std(ddof=1) / math.sqrt(len(gains))
+    return (
+        {**details, "context_gain": gains.mean(), "context_gain_error": error}
+        if cut.finite
+        else details
+    )
+
+
+def _binned(test: HeldOut, found: Tally) -> list[tuple[float, float]]:
+    """The mean position, counted from 1, and the mean loss, in bins that widen with position."""
+    losses, counts = found.by_position
+    places = np.arange(test.length - len(losses), test.length) + 1
+    bins = (np.log2(places) * _BINS_PER_DOUBLING - 1e-9).astype(int)
+    total, where, loss = (np.bincount(bins, x) for x in (counts, counts * places, losses))
+    points = zip(total, where, loss, strict=True)
+    return [(at / n, lost / n) for n, at, lost in points if n and math.isfinite(lost)]

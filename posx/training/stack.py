@@ -66,6 +66,7 @@ class Stack:
             for part in ("mean", "square", "step")
         )
         decays = [trainer.config.train.weight_decay for trainer in trainers]
+        self.idle: set[str] | None = None
         self.decays = torch.tensor(decays, device=self.first.device)[:, None]
 
     def advance(self) -> None:
@@ -123,10 +124,13 @@ class Stack:
 
     def _gradients(self) -> Tensor:
         """[N, P], clipped for each run apart."""
+        # Alone, AdamW passes over a parameter with no gradient. A zero does the same only always.
+        idle = {name for name, p in self.parameters.items() if p.grad is None}
+        self.idle = idle if self.idle is None else self.idle
+        if idle != self.idle:
+            raise PosxError(f"{min(idle ^ self.idle)} gets a gradient at some steps only")
         parts = []
-        for name, parameter in self.parameters.items():
-            if parameter.grad is None and parameter.requires_grad:
-                raise PosxError(f"{name} gets no gradient")  # alone, AdamW would pass over it
+        for parameter in self.parameters.values():
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             parts.append(gradient.reshape(len(gradient), -1))
             parameter.grad = None

@@ -12,7 +12,7 @@ from posx import devices
 from posx.config.resolved import Config
 from posx.config.schema import TrainSettings
 from posx.errors import Diverged
-from posx.model.building import new_model, seeded
+from posx.model.building import load_parent, new_model, seeded
 from posx.store.records import CurvePoint, ValidationPoint
 from posx.tasks.base import UNSCORED
 from posx.training.batches import VALIDATION, Batch, training_batch
@@ -57,6 +57,12 @@ class Trainer:
     @property
     def finished(self) -> bool:
         return self.stopped_early or self.step >= self.config.train.steps
+
+    def start_from(self, weights: dict[str, Tensor]) -> None:
+        """Those of the run that `train.init_from` names. The optimiser starts afresh."""
+        assert self.config.parent
+        for model in (self.model, self.result):
+            load_parent(model, weights, self.config.parent.same_encoding)
 
     def advance(self) -> None:
         """The next step, on its own batch and at its own rate."""
@@ -110,7 +116,7 @@ class Trainer:
         found = Tally()
         for first in range(0, VALIDATION_EXAMPLES, _STOP_CHECK_ROUND):
             examples = range(first, first + _STOP_CHECK_ROUND)
-            found += self.validate(self.config.train.length, examples, progress)
+            found += self.validate(self.config.longest_trained, examples, progress)
             at_best = VALIDATION_EXAMPLES - found.examples + found.exact
             if at_best / VALIDATION_EXAMPLES < exact_match:
                 return False
@@ -118,9 +124,9 @@ class Trainer:
 
     def _validation_points(self, progress: Progress) -> list[ValidationPoint]:
         """At the training length, and at the first two test lengths past it."""
-        longer = [n for n in self.config.eval.lengths if n > self.config.train.length]
+        longer = [n for n in self.config.eval.lengths if n > self.config.longest_trained]
         points = []
-        for length in [self.config.train.length, *longer[:2]]:
+        for length in [self.config.longest_trained, *longer[:2]]:
             count = min(_CURVE_EXAMPLES, max(8, _CURVE_TOKENS // length))
             if (found := self.validate(length, range(count), progress)).finite:
                 point = {"step": self.step, "length": length, "examples": count, **found.scores}

@@ -101,7 +101,7 @@ def test_a_config_is_found_here_then_in_configs_then_among_the_presets(cli):
 @pytest.mark.parametrize("preset", preset_files(), ids=lambda path: path.name)
 def test_presets_are_valid_and_survive_being_stored(preset):
     for cell in load_study(preset).cells:
-        again = restore(json.loads(json.dumps(cell.to_dict())), {})
+        again = restore(json.loads(json.dumps(cell.to_dict())), {}, cell.data)
         assert (again.name, again.encoding.label) == (cell.name, cell.encoding.label)
 
 

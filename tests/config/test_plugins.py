@@ -12,18 +12,18 @@ def study():
     """The docs' example, in a folder that is not the current one."""
     folder = Path("my study")
     folder.mkdir()
-    for name in ("kerple.py", "first.py", "mine.yaml"):
+    for name in ("fading.py", "first.py", "mine.yaml"):
         (folder / name).write_text(documented("plugins.md", name))
     return folder
 
 
 @pytest.fixture
 def config(study):
-    return write_config(tiny(encoding={"name": "./kerple.py", "decay": "5e-1"}), study / "one.yaml")
+    return write_config(tiny(encoding={"name": "./fading.py", "decay": "5e-1"}), study / "one.yaml")
 
 
 def test_the_example_of_the_docs_passes_the_checks_and_sweeps(cli, study):
-    cli("check", study / "kerple.py", "--set", "encoding.decay=2")
+    cli("check", study / "fading.py", "--set", "encoding.decay=2")
     small = (
         "--set",
         "train.steps=3",
@@ -37,12 +37,12 @@ def test_the_example_of_the_docs_passes_the_checks_and_sweeps(cli, study):
     rows = cli("sweep", "--config", study / "mine.yaml", *small, "--json", "--tables-only").json
     assert {row["status"] for row in rows} == {"ok"}
     assert {row["task"] for row in rows} == {"copy", "first"}
-    assert {row["label"] for row in rows} == {"alibi", "kerple", "kerple(decay=2)"}
+    assert {row["label"] for row in rows} == {"alibi", "fading", "fading(decay=2)"}
 
 
 def test_the_source_is_part_of_the_name_and_is_stored(cli, study, config):
     first = cli("train", "--config", config, "--json").json["run"]
-    with (study / "kerple.py").open("a") as file:
+    with (study / "fading.py").open("a") as file:
         file.write("# edited\n")
     assert cli("train", "--config", config, "--json").json["run"] != first
     shutil.rmtree(study)
@@ -70,7 +70,7 @@ def test_stored_code_runs_only_when_trusted(cli, study, config, monkeypatch):
 
 def test_stored_code_that_was_changed_is_refused_even_if_trusted(cli, config):
     run = Path(cli("train", "--config", config, "--json").json["run"])
-    (run / "encoding" / "kerple.py").write_text("print('other code')")
+    (run / "encoding" / "fading.py").write_text("print('other code')")
     assert "trained with other code" in cli("eval", "--trust-code", expect=1).err
 
 
@@ -116,13 +116,13 @@ def test_a_task_that_breaks_its_contract_fails_loudly(cli, study):
 
 
 def test_a_files_name_cannot_lead_out_of_the_results_folder(study):
-    shutil.copy(study / "kerple.py", ".. $x.py")
+    shutil.copy(study / "fading.py", ".. $x.py")
     path = Path(posx.train(tiny(encoding="./.. $x.py", label="../../x")).path[0])
     assert path.parent == Path("results/runs") and path.name.startswith("____x-copy")
 
 
 def test_tied_weights_are_saved_and_prints_stay_off_json(cli, study, config):
-    path = study / "kerple.py"
+    path = study / "fading.py"
     tied = "        self.twin = self.log_strength\n        print('built')\n\n    def score"
     path.write_text(path.read_text().replace("\n    def score", tied))
     reply = cli("train", "--config", config, "--json")

@@ -40,6 +40,12 @@ BROKEN = [
         "    i, j = (torch.arange(x.shape[2]) for x in (block.q, block.k))\n"
         "    return -(i[:, None] - j).abs() * 0.2",
     ),
+    (
+        "causal",
+        "def replace_softmax(self, block, logits): return (logits.clamp(min=-9) / 9).softmax(-1)",
+    ),
+    ("fast paths", "def adjust_logits(self, block, logits): return logits * block.q.shape[2]"),
+    ("fast paths", "def replace_product(self, b): return (b.q - b.q[:, :, :1]) @ b.k.mT"),
     ("not nope", "def score(self, block): return 0 * block.distance + 1.0"),
     ("finite", "def score(self, block): return (block.distance / 30).exp()"),
     (
@@ -77,6 +83,8 @@ def write_plugin(body):
     [
         *((name, []) for name in ENCODINGS),
         ("rope", ["--set", "encoding={fraction: 0.5, layout: half}"]),
+        ("rope", ["--set", "encoding={proportion: 0.5, window: 6, entmax: true}"]),
+        ("fox", ["--set", "encoding.layers=1"]),
         ("shaw", ["--set", "encoding.log_scale=true"]),
         ("alibi", ["--set", "encoding.fixed_log_scale=0.3"]),
     ],

@@ -29,7 +29,18 @@ def test_two_positions_and_the_shift_matrix(cli):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("RoPE", 1), ("hard_alibi", 1), ("fox", 1), ("conv", 1), ("nope", 0)]
+    ("name", "count"),
+    [
+        ("RoPE", 1),
+        ("hard_alibi", 1),
+        ("fox", 1),
+        ("conv", 1),
+        ("nope", 0),
+        ("stick_breaking", 1),
+        ("cope", 1),
+        ("path", 1),
+        ("pope", 1),
+    ],
 )
 def test_each_kind_of_encoding_is_drawn(cli, name, count):
     assert [is_png(path) for path in cli("show", name, "--json").json["files"]] == [True] * count
@@ -54,7 +65,7 @@ def test_a_convolution_is_drawn_by_distance_and_has_no_position_vectors(cli):
 def test_only_unmasked_attention_with_no_encoding_ignores_order(cli):
     changes = cli("show", "order", "--json").json["changes"]
     assert changes.pop("no encoding, no mask") < 1e-5
-    assert len(changes) == len(ENCODINGS) and min(changes.values()) > 1e-3
+    assert len(changes) == len(ENCODINGS) - 2 and min(changes.values()) > 1e-3
 
 
 def test_measurements_of_attention_that_is_known_to_be_even():

@@ -29,7 +29,7 @@ def test_a_learned_table_fails_on_positions(cli):
 def test_rope_fails_on_distances_since_capping_them_with_all_keys_kept_mends_it():
     found = diagnosed(trained("rope", 64, 800, recipe=1), 256)
     assert found.verdict.kind == "distances"
-    assert found.probes["long"].accuracy < 0.2 < 0.8 < found.probes["capped"].accuracy
+    assert found.probes["long"].score < 0.2 < 0.8 < found.probes["capped"].score
     assert found.probes["shifted"].why_not == "it changes no logit"
 
 
@@ -38,13 +38,13 @@ def test_an_encoding_that_reads_no_positions_can_only_fail_on_keys():
     found = diagnosed(trained({"name": "conv", "kernel": 2}, 12, 200, task), 1024)
     for name in ("shifted", "stretched", "capped"):
         assert found.probes[name].why_not == "it changes no logit"
-    assert found.verdict.kind == "keys" and found.probes["thinned"].accuracy > 0.9
+    assert found.verdict.kind == "keys" and found.probes["thinned"].score > 0.9
 
 
 def test_no_cause_is_named_by_elimination():
     # Its convolution spans a whole training example, so it counts, which no probe tests.
     found = diagnosed(trained("conv", 12, 200), 128)
-    assert found.probes["long"].accuracy < 0.3 and found.verdict.text.startswith("Can't tell")
+    assert found.probes["long"].score < 0.3 and found.verdict.text.startswith("Can't tell")
 
 
 def test_a_stretched_answer_is_as_far_back_as_a_long_examples(monkeypatch):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from entmax import entmax15
 from transformers import GPTNeoXConfig, LlamaConfig
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 from transformers.models.gpt_neox import modeling_gpt_neox as neox
@@ -9,6 +10,8 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.t5.modeling_t5 import T5Attention
 from x_transformers import x_transformers as xt
 
+import posx
+from posx.model.entmax import entmax
 from posx.model.reference import open_block
 from tests.helpers import close, encoding_of
 
@@ -97,3 +100,55 @@ def test_partial_rope_against_neox():
     cos, sin = neox.GPTNeoXRotaryEmbedding(config)(q, torch.arange(LENGTH)[None])
     ours = rotated(encoding_of({"name": "rope", "layout": "half", "fraction": 0.25}, 64, 4), q, k)
     close(ours, torch.stack(neox.apply_rotary_pos_emb(q, k, cos, sin)), 1e-4)
+
+
+def test_p_rope_against_proportional_rope():
+    rope = {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.7}
+    config = LlamaConfig(hidden_size=64, num_attention_heads=4, rope_parameters=rope)
+    q, k = torch.randn(2, 2, 4, LENGTH, 16)
+    cos, sin = llama.LlamaRotaryEmbedding(config)(q, torch.arange(LENGTH)[None])
+    ours = encoding_of({"name": "rope", "layout": "half", "base": 500, "proportion": 0.7}, 64, 4)
+    close(rotated(ours, q, k), torch.stack(llama.apply_rotary_pos_emb(q, k, cos, sin)), 1e-4)
+
+
+def masked_logits(q, k):
+    later = torch.ones(LENGTH, LENGTH).triu(1).bool()
+    return (q @ k.mT / 8**0.5).masked_fill(later, -torch.inf)
+
+
+@torch.no_grad()
+def test_cope():
+    cope, theirs = encoding_of({"name": "cope", "positions": 20}), xt.CoPE(8, 2, 20)
+    theirs.pos_emb.copy_(cope.table[1])
+    q, k, v = torch.randn(3, 2, 2, LENGTH, 8)
+    expected = (masked_logits(q, k) + theirs(q, masked_logits(q, k))).softmax(-1) @ v
+    close(posx.attend(q, k, v, cope, 1, block_size=30), expected, 1e-4)
+
+
+@torch.no_grad()
+def test_pope():
+    pope, theirs = encoding_of("pope"), xt.PolarEmbedding(8, 2)
+    theirs.learned_bias.copy_(pope.delta[1])
+    (q, k, v), (angles, bias) = torch.randn(3, 2, 2, LENGTH, 8), theirs(torch.arange(LENGTH))
+    logits = masked_logits(
+        xt.apply_polar_pos_emb(q, angles), xt.apply_polar_pos_emb(k, angles, bias)
+    )
+    close(posx.attend(q, k, v, pope, 1), logits.softmax(-1) @ v, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "scale"), [(1, 1), (7, 0), (200, 1), (200, 50), (2**20, 0.3), (2**20, 0.01)]
+)
+def test_entmax_and_its_gradient(keys, scale):
+    logits, direction = (scale * torch.randn(3, keys)).requires_grad_(), torch.randn(3, keys)
+    ours, theirs = entmax(logits), entmax15(logits.double())
+    close(ours, theirs)
+    close(ours.sum(-1), [1, 1, 1], 1e-4)
+    gradients = [torch.autograd.grad((w * direction).sum(), logits)[0] for w in (ours, theirs)]
+    close(*gradients, 1e-4)
+
+
+def test_entmax_as_an_option():
+    q, k, v = torch.randn(3, 2, 2, LENGTH, 8)
+    expected = entmax15(masked_logits(q, k).clamp(min=-1e4)) @ v
+    close(posx.attend(q, k, v, encoding_of({"name": "nope", "entmax": 1.5})), expected, 1e-4)

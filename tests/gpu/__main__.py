@@ -19,12 +19,14 @@ from posx import devices, torch_state
 from posx.encodings import ENCODINGS
 from tests.gpu.parts import PARTS
 
+NAMES = [name for name in ENCODINGS if name != "mix"]
+
 
 def main(words):
     parser = argparse.ArgumentParser(prog="make test-gpu ARGS=", description=__doc__)
     parser.add_argument("--device", default="cuda", help="cpu tries the checks themselves")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--encodings", nargs="+", choices=ENCODINGS, default=list(ENCODINGS))
+    parser.add_argument("--encodings", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--report", type=Path, default=Path("results/gpu-report.md"))
     arguments = parser.parse_args(words)
     try:

@@ -128,8 +128,8 @@ def test_without_slurm_the_flag_is_explained(cli, monkeypatch):
 
 @pytest.mark.slurm
 def test_an_array_gives_the_local_scores_and_is_never_queued_twice(cli, cluster):
-    Path("kerple.py").write_text(documented("plugins.md", "kerple.py"))
-    grid = {"encoding": ["t5", "./kerple.py"], "seed": [0, 1]}
+    Path("fading.py").write_text(documented("plugins.md", "fading.py"))
+    grid = {"encoding": ["t5", "./fading.py"], "seed": [0, 1]}
     write_config(tiny(grid=grid, slurm={"runs_per_job": 2, "time": "5m"}))
     local = cli(
         "sweep", "--config", "config.yaml", "--device", "cpu", "--tables-only", "--json"

@@ -7,11 +7,10 @@ from torch.utils._pytree import tree_leaves
 
 import posx
 from posx.config.study import load_study
-from posx.encodings import ENCODINGS
 from posx.model import fast_paths
 from posx.model.building import new_model
 from posx.model.reference import attend_plainly, open_block
-from tests.helpers import SIX, close, encoding_of, python
+from tests.helpers import SIX, SPECS, close, encoding_of, python
 
 SHAW = {"name": "shaw", "clip": 3}
 
@@ -24,12 +23,15 @@ def model_of(encoding, **model):
 @pytest.mark.parametrize(
     ("path", "spec"),
     [
-        *((fast_paths.in_blocks, name) for name in ENCODINGS),
+        *((fast_paths.in_blocks, name) for name in SPECS),
         *(
             (fast_paths.on_strip, name)
             for name in ("nope", "rope", "alibi", "t5", "nape", "hard_alibi")
         ),
         (fast_paths.on_strip, {"name": "t5", "log_scale": True}),
+        (fast_paths.on_strip, {"name": "alibi", "window": 5}),
+        (fast_paths.on_strip, {"name": "rope", "window": 1}),
+        (fast_paths.in_blocks, {"name": "path", "window": 70}),
         (fast_paths.in_band, SHAW),
         (fast_paths.in_band, {**SHAW, "log_scale": True}),
     ],
@@ -38,10 +40,11 @@ def model_of(encoding, **model):
     ("length", "queries", "rows"), [(1, 1, 4), (7, 7, 3), (33, 10, 7), (129, 129, 50)]
 )
 def test_each_path_matches_the_reference(path, spec, length, queries, rows):
-    encoding = encoding_of(spec)
+    whole = encoding_of(spec)
+    encoding = whole.at_layer(1)
     q, k, v = (torch.randn(2, 2, n, 8, requires_grad=True) for n in (queries, length, length))
     inputs = torch.randn(2, length, 16, requires_grad=True)
-    leaves, direction = [q, k, v, inputs, *encoding.parameters()], torch.randn_like(q)
+    leaves, direction = [q, k, v, inputs, *whole.parameters()], torch.randn_like(q)
 
     def outputs_and_gradients(attend):
         out = attend(open_block(q, k, encoding, 1, inputs=inputs), v, encoding)
@@ -87,7 +90,7 @@ def test_one_layer_of_nope_cannot_tell_the_order_of_earlier_tokens():
         assert (model(tokens)[0, -1] - model(shuffled)[0, -1]).abs().max() > 1e-4
 
 
-@pytest.mark.parametrize("name", ENCODINGS)
+@pytest.mark.parametrize("name", SPECS, ids=str)
 def test_computing_only_the_last_tokens_changes_nothing(name):
     model, tokens = model_of(name, qk_norm=True), torch.randint(60, (2, 40))
     close(model(tokens, last=7), model(tokens)[:, -7:])
@@ -125,7 +128,7 @@ class LargestAllocation(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", ENCODINGS)
+@pytest.mark.parametrize("name", SPECS, ids=str)
 def test_scoring_makes_no_tensor_of_length_squared(name):
     spec, length = {"name": name, "hidden": 2} if name == "fire" else name, 4096
     model, tokens = model_of(spec, layers=1), torch.randint(60, (1, length))
@@ -147,7 +150,7 @@ def test_shaw_scores_32768_tokens_in_under_2_gb():
     assert int(peak) < 2e9
 
 
-@pytest.mark.parametrize("name", ENCODINGS)
+@pytest.mark.parametrize("name", SPECS, ids=str)
 def test_the_count_of_parameters_that_limits_rest_on_is_the_real_one(name):
     config = load_study({"encoding": name, "model": {"layers": 3, "ff_ratio": 3}}).cells[0]
     real = sum(parameter.numel() for parameter in new_model(config).parameters())

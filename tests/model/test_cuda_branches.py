@@ -14,13 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import posx
 from posx.config.study import load_study
-from posx.encodings import ENCODINGS
 from posx.model.building import seeded
 from posx.model.pace import pacing
+from posx.model.reference import rewrites_attention
 from posx.store.folders import RunFolder
 from posx.training.stack import Stack
 from posx.training.trainer import Trainer
-from tests.helpers import close, encoding_of, tiny
+from tests.helpers import SPECS, close, encoding_of, tiny
 
 CPU = torch.device("cpu")
 
@@ -52,7 +52,7 @@ def trainer_of(name, precision="float32", **changes):
     return Trainer(load_study(tiny(recipe=2, encoding=name, **changes)).cells[0], CPU, precision)
 
 
-@pytest.mark.parametrize("name", ENCODINGS)
+@pytest.mark.parametrize("name", SPECS, ids=str)
 def test_gradients_and_long_scores_are_the_cpus(name, as_if_on_cuda):
     def outcome():
         trainer = trainer_of(name)
@@ -65,10 +65,11 @@ def test_gradients_and_long_scores_are_the_cpus(name, as_if_on_cuda):
     expected, masks = outcome(), as_if_on_cuda()
     for ours, theirs in zip(outcome(), expected, strict=True):
         close(ours, theirs.double(), 1e-4)
-    assert masks or name == "shaw"  # whose value term needs the weights themselves
+    own = trainer_of(name).model.encoding.at_layer(1)
+    assert masks or own.overrides("value") or rewrites_attention(own)  # which need the weights
 
 
-@pytest.mark.parametrize("name", ENCODINGS)
+@pytest.mark.parametrize("name", SPECS, ids=str)
 def test_bf16_stays_near_float32(name, as_if_on_cuda):
     exact, rough = trainer_of(name), trainer_of(name, "bf16")
     as_if_on_cuda()

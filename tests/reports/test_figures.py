@@ -3,9 +3,10 @@ import os
 from pathlib import Path
 
 import pytest
+from matplotlib.text import Text
 
 from posx import encodings
-from posx.reports import plots
+from posx.reports import curves, plots
 from posx.reports.document import Document
 from posx.reports.sources import read_sources
 from posx.store.folders import RunFolder
@@ -13,13 +14,18 @@ from tests.helpers import python
 from tests.reports.made_up import made_up_folder, made_up_rows
 
 
-def test_any_number_of_built_in_encodings_gets_a_style_each(monkeypatch):
-    for index in range(30):
+@pytest.mark.parametrize(("count", "plots_of_lines"), [(8, 1), (15, 15), (50, 0)])
+def test_any_number_of_built_in_encodings_can_be_told_apart(monkeypatch, count, plots_of_lines):
+    for index in range(count):
         monkeypatch.setitem(encodings._REGISTRY, f"new{index}", "nope:NoPE")
-    rows = [row for name in encodings.ENCODINGS for row in made_up_rows([1], {"encoding": name})]
-    (axes,) = plots.score_figure(Document(rows).panels, ["exact_match"]).axes
-    lines = [line for line in axes.lines if line.get_label() in encodings.ENCODINGS]
-    assert len({(line.get_color(), line.get_marker()) for line in lines}) == len(rows) > 40
+    rows = [row for n in range(count) for row in made_up_rows([1, 0], {"encoding": f"new{n}"})]
+    figure = plots.best_figure(Document(rows).panels[0], "exact_match")
+    assert (
+        sum(not axes.images and axes.get_label() != "<colorbar>" for axes in figure.axes)
+        == plots_of_lines
+    )
+    named = {text.get_text() for text in figure.findobj(Text)}
+    assert {f"new{index}" for index in range(count)} <= named
 
 
 def add_validation(folder, scale=1):
@@ -48,8 +54,8 @@ def test_each_length_has_a_line_from_the_weights_that_were_scored():
     add_validation(made_up_folder([], out="unscored", weights="bb"), scale=2)
     add_validation(made_up_folder([1]))
     found = read_sources([Path("unscored"), Path("results")])
-    curves = found.curves(found.rows, RunFolder.read_validation)
-    (axes,) = plots.step_figure(Document(found.rows).panels[0], "exact_match", curves).axes
+    points = found.curves(found.rows, RunFolder.read_validation)
+    (axes,) = curves.step_figure(Document(found.rows).panels[0], "exact_match", points).axes
     assert {line.get_label(): line.get_xydata().tolist() for line in axes.lines} == {
         "length 64 (training)": [[10, 10 / 64], [20, 20 / 64]],
         "length 128": [[10, 10 / 128], [20, 20 / 128]],

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
+import posx
+
 LABELS = ["[red]x[/]", "a|b *c* _d_", "=1+1", "'q", "None", "<script>x</script>", r"\x{&%$#^~ éβ$"]
 
 
@@ -63,7 +65,15 @@ def test_the_page_is_self_contained_and_its_switches_work(cli, swept):
             menu.selectedIndex = 1; menu.dispatchEvent(new Event("change"));
         }
         const drawn = () => [...document.images].filter(image => image.naturalWidth).length;
-        onload = () => document.title = [first, seen(), drawn()];
+        const figure = [...document.querySelectorAll("figure")].find(f => f.offsetParent);
+        const lines = () => [...figure.querySelectorAll("polyline")]
+            .filter(line => line.getBoundingClientRect().width).length;
+        const before = lines();
+        figure.querySelector("input").click();
+        figure.querySelectorAll(".series")[1].querySelector("circle")
+            .dispatchEvent(new Event("pointerenter"));
+        const read = figure.querySelector("output").innerText;
+        onload = () => document.title = [first, seen(), drawn(), before, lines(), read];
     </script>"""
     Path("probe.html").write_text(page + probe)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -71,10 +81,13 @@ def test_the_page_is_self_contained_and_its_switches_work(cli, swept):
     sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []
     command = ["chromium", *flags.split(), *sandbox, Path("probe.html").resolve().as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    expected = (
-        "copy, trained at 28: exact match,recall, trained at 28: token accuracy (teacher-forced),6"
+    titles = (
+        "copy, trained at 28: exact match,recall, trained at 28: token accuracy (teacher-forced)"
     )
-    assert f"<title>{expected}</title>" in shown
+    cells = posx.report(figures=False).query("task == 'recall' and score == 'token_accuracy'")
+    mean = cells.query("label == 'alibi' and length == 28")["mean"].item()
+    title = re.search("<title>(.*)</title>", shown)[1]
+    assert title.startswith(f"{titles},2,3,2,alibi † at 28: {mean:.3f} [")
 
 
 def test_outdated_figures_go_and_the_users_own_stay(cli, add_run):

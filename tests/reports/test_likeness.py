@@ -115,7 +115,8 @@ def test_reach_uses_the_lengths_that_all_seeds_have(cli, add_run):
 def test_the_set_up_gives_what_differs_between_tables(cli, add_run):
     add_run([1], {"train.steps": 800, "encoding": "shaw"})
     add_run([1], {"train.steps": 400, "encoding": "shaw", "task": "recall", "train.length": 32})
-    lines = dict(line[2:].split(": ", 1) for line in markdown(cli).splitlines() if line[:2] == "- ")
+    set_up = markdown(cli).partition("## Set-up")[2].strip().splitlines()
+    lines = dict(line[2:].split(": ", 1) for line in set_up)
     assert "train.steps=800" in lines["copy, trained at 64"]
     assert "train.steps=400" in lines["recall, trained at 32"]
     assert "clip=32" in lines["encoding shaw on copy, trained at 64"]

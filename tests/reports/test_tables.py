@@ -192,11 +192,13 @@ def test_a_metric_where_lower_is_better_needs_only_its_entry(cli, add_run, monke
     for seed in range(3):
         add_run([1], {"seed": seed}, loss=2.0001)
         add_run([1], {"seed": seed, "encoding": "alibi"}, loss=1.5)
-    text = markdown(cli, "--baseline", "rope").partition("trained at 64: bits")[2]
+    text = markdown(cli, "--baseline", "rope", "--metric", "loss").partition("trained at 64: bits")[
+        2
+    ]
     assert "| rope | 2.001 [2.00, 2.01] | 3/3 | - |" in text
     assert "| alibi | 1.500 [1.50, 1.50] | 3/3 | 64 |" in text
     assert "| alibi | -0.500 [-0.51, -0.50] better | 3 |" in text
-    assert "1.500" in cli("report", "--tables-only").out
+    assert "1.500" in cli("report", "--tables-only", "--metric", "loss").out
 
 
 def test_where_goes_by_the_test_that_was_scored(cli, add_run):

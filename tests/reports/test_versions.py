@@ -8,9 +8,9 @@ import pytest
 
 from posx.config import recipes, revisions
 from posx.config.requests import PLAIN, Variant
+from posx.reports.exchange import read_csv, to_csv
 from posx.reports.merging import merge
 from posx.reports.migration import parse_variant
-from posx.reports.rows import read_csv, to_csv
 from tests.helpers import ROOT, write_config
 from tests.reports.made_up import DATA, cells, made_up_folder, made_up_rows, markdown
 

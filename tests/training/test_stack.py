@@ -2,10 +2,9 @@ import pytest
 import torch
 
 from posx.config.study import load_study
-from posx.encodings import ENCODINGS
 from posx.training.stack import Stack
 from posx.training.trainer import Trainer
-from tests.helpers import close, count_operations, tiny
+from tests.helpers import SPECS, close, count_operations, tiny
 
 CPU = torch.device("cpu")
 RUNS = [
@@ -43,7 +42,7 @@ def assert_stacked_matches_alone(overrides, device=CPU):
 
 
 @pytest.mark.filterwarnings("error")  # vmap warns when it falls back to a loop
-@pytest.mark.parametrize("name", ENCODINGS)
+@pytest.mark.parametrize("name", SPECS, ids=str)
 def test_a_stacked_run_matches_the_same_run_alone(name, device):
     assert_stacked_matches_alone({"encoding": name}, device)
 
@@ -72,7 +71,7 @@ def test_a_run_that_diverges_changes_no_other():
     assert torch.equal(broken[1].model.head.weight, sound[1].model.head.weight)
 
 
-@pytest.mark.parametrize("name", ENCODINGS)
+@pytest.mark.parametrize("name", SPECS, ids=str)
 def test_sixteen_runs_take_at_most_twice_the_operations_of_one(name):
     config = {"recipe": 2, "encoding": name, "train": {"batch_size": 4, "length": 32}}
     cells = load_study({**config, "grid": {"seed": range(17)}}).cells

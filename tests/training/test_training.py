@@ -11,13 +11,12 @@ from torch.utils._pytree import tree_leaves
 import posx
 from posx import devices
 from posx.config.study import load_study
-from posx.encodings import ENCODINGS
 from posx.errors import PosxWarning
 from posx.model.building import new_model
 from posx.training.batches import held_out_batch, training_batch
 from posx.training.optimizer import _NEWTON_SCHULZ, orthogonalize
 from posx.training.trainer import Trainer
-from tests.helpers import close, python, tiny, weights, write_config
+from tests.helpers import SPECS, close, python, tiny, weights, write_config
 
 CPU = torch.device("cpu")
 
@@ -49,7 +48,7 @@ def test_two_threads_give_the_same_weights_each_time(name):
 def test_encodings_share_their_backbone_and_batches_and_seeds_do_not():
     first, other_seed = config_of(encoding="nope"), config_of(encoding="nope", seed=1)
     backbone, batch = new_model(first).state_dict(), training_batch(first, first.build_task(), 3)
-    for name in ENCODINGS:
+    for name in SPECS:
         config = config_of(encoding={"name": name, "random_offset": 99})
         state = new_model(config).state_dict()
         assert all(torch.equal(state[key], value) for key, value in backbone.items())
@@ -209,9 +208,7 @@ def test_the_device_guard_catches_what_meta_lets_through():
         torch.ones(2, 2) @ torch.ones(2, 2, device="meta")
 
 
-@pytest.mark.parametrize(
-    "spec", [*ENCODINGS, {"name": "learned", "randomized": 99, "log_scale": True}]
-)
+@pytest.mark.parametrize("spec", [*SPECS, {"name": "learned", "randomized": 99, "log_scale": True}])
 def test_a_step_keeps_to_its_device_and_never_reads_from_it(spec):
     # A meta tensor has no values, so anything that would make the host wait for a GPU raises.
     meta = torch.device("meta")

@@ -1,8 +1,7 @@
 """Tests of the encoding contract, for built-in encodings and plug-ins alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
 from itertools import product
 
 import torch
@@ -10,11 +9,10 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from posx import devices
-from posx.config.plugins import describe_error
 from posx.config.resolved import Config
-from posx.config.study import OverrideSource, load_parts
-from posx.config.tree import Node
-from posx.encodings import ENCODINGS
+from posx.diagnostics.findings import Broken
+from posx.encodings.base import Encoding
+from posx.encodings.mix import Mix
 from posx.encodings.nope import NoPE
 from posx.model.attention import attend
 from posx.model.building import new_encoding, new_model, seeded
@@ -25,18 +23,6 @@ _BF16_TOLERANCE = 0.02  # of the logits' norm; rounding alone moves them by abou
 _LENGTHS = (1, 7, 33, 129)
 _LONG_LENGTH = 4096
 _FAR_POSITION = 2**17
-
-
-class Broken(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Finding:
-    encoding: str
-    check: str
-    passed: bool
-    detail: str
 
 
 class _Subject:
@@ -61,24 +47,9 @@ class _Subject:
         return self.model(tokens, positions=positions)
 
 
-def subjects(encodings: Sequence[object], overrides: OverrideSource) -> list[Config]:
-    """A config for each of these encodings, or for each built-in one."""
-    parts = [{"encoding": Node.of(spec, "posx check")} for spec in encodings or ENCODINGS]
-    return [load_parts(part, overrides) for part in parts]
-
-
-def run_checks(config: Config, device: torch.device) -> list[Finding]:
-    findings = []
-    for name, check in CHECKS.items():
-        try:
-            with seeded("check", name):
-                passed, detail = True, check(_Subject(config, device)) or ""
-        except Broken as fault:
-            passed, detail = False, str(fault)
-        except (Exception, SystemExit) as error:
-            passed, detail = False, describe_error(error)
-        findings.append(Finding(config.encoding.label, name, passed, detail))
-    return findings
+def check_encoding(config: Config, device: torch.device, name: str) -> str | None:
+    with seeded("check", name):
+        return CHECKS[name](_Subject(config, device))
 
 
 def _gap(ours: Tensor, theirs: Tensor) -> float:
@@ -116,8 +87,9 @@ def _stateless(subject: _Subject) -> None:
 
 def _fast_paths(subject: _Subject) -> None:
     # Long enough for the shortcut of an encoding that is constant past some distance.
-    past_band = min(4 * (subject.encoding.constant_past or 0) + 9, 1025)
-    for length in sorted({*_LENGTHS, past_band}):
+    layers = map(subject.encoding.at_layer, range(subject.config.model.layers))
+    past_band = min(4 * max(own.constant_past or 0 for own in layers) + 9, 1025)
+    for length in sorted({*_LENGTHS, past_band, past_band + 1}):  # the length picks the layer
         uneven = torch.rand(2, 3 * length).argsort()[:, :length].sort().values.to(subject.device)
         _compare_paths(subject, length, length, None, None)
         _compare_paths(subject, length, length, 5, None)
@@ -132,8 +104,9 @@ def _compare_paths(
     q, k, v = (subject.normal(2, sizes.heads, length, sizes.head_width) for _ in range(3))
     inputs, layer = subject.normal(2, length, sizes.width), length % sizes.layers
     # Always for every query, so that a hook which mistakes where a block starts is caught.
-    whole = open_block(q, k, encoding, layer, positions, inputs)
-    expected = attend_plainly(whole, v, encoding)[:, :, -queries:]
+    own = encoding.at_layer(layer)
+    expected = attend_plainly(open_block(q, k, own, layer, positions, inputs), v, own)
+    expected = expected[:, :, -queries:]
 
     def fast() -> Tensor:
         options = {"positions": positions, "inputs": inputs}
@@ -228,7 +201,7 @@ def _save_and_load(subject: _Subject) -> None:
 
 def _relative_or_absolute(subject: _Subject) -> str | None:
     encoding, tokens = subject.encoding, subject.tokens(33)
-    if type(encoding) is NoPE:
+    if type(encoding) in (NoPE, Mix) and encoding.point is None:
         return "it has no cell"
     if encoding.point not in ("embedding", "query_key", "score"):
         raise Broken('declare point = "embedding", "query_key" or "score"')
@@ -249,16 +222,18 @@ def _fixed_or_learned(subject: _Subject) -> None:
     own = {
         name: parameter
         for name, parameter in encoding.named_parameters()
-        if parameter.requires_grad and parameter is not encoding.log_scale
+        if parameter.requires_grad and not name.endswith("log_scale")
     }
     if encoding.learned != bool(own):
         claim, fact = ("learned", "no") if encoding.learned else ("fixed", "trainable")
         raise Broken(f"declared {claim}, but it has {fact} parameters")
     logits = subject.model(subject.tokens(subject.config.train.length))
     logits.backward(torch.randn(logits.shape).to(subject.device))
-    for name, parameter in own.items():
-        if parameter.grad is None or not parameter.grad.any():
-            raise Broken(f"declared learned, but {name} gets no gradient")
+    idle = [name for name, p in own.items() if p.grad is None or not p.grad.any()]
+    # An encoding that keeps to some layers still has parameters for the others.
+    in_some = any(m.only_in_layers for m in encoding.modules() if isinstance(m, Encoding))
+    if idle and (len(idle) == len(own) or not in_some):
+        raise Broken(f"declared learned, but {idle[0]} gets no gradient")
 
 
 CHECKS: dict[str, Callable[[_Subject], str | None]] = {

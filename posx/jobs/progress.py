@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from posx.cli.output import say
+from posx.errors import say
 from posx.jobs.events import Event, Listener
 from posx.jobs.signals import Interrupted
 
@@ -51,13 +51,13 @@ class _Log:
             self.finished, self.total = int(event.completed), int(event.total)
             say(f"{self.total} runs: {self.finished} done, {self.total - self.finished} to do")
         elif event.kind == "note":
-            say(f"{event.run}: {event.text}" if event.run else event.text)
+            say(f"{event.title}: {event.text}" if event.run else event.text)
         elif event.kind in ("done", "failed"):
             self.finished += 1
             count = f"[{self.finished}/{self.total}] " if self.total else ""
             if self.total or event.kind == "failed":
                 ending = "done" if event.kind == "done" else "FAILED"
-                say(f"{count}{event.run}: {': '.join(filter(None, [ending, event.text]))}")
+                say(f"{count}{event.title}: {': '.join(filter(None, [ending, event.text]))}")
         else:
             self.advance(event)
 
@@ -74,7 +74,7 @@ class _Log:
                 if event.kind == "training"
                 else f"scoring {event.completed / event.total:.0%}"
             )
-            say(f"{event.run}: {done} {event.text}")
+            say(f"{event.title}: {done} {event.text}")
 
 
 class _LiveView(_Log):
@@ -108,7 +108,7 @@ class _LiveView(_Log):
     def advance(self, event: Event) -> None:
         if self.running.get(event.run, ("",))[0] != event.kind:
             self._remove(event.run)
-            bar = self.bars.add_task(event.run, completed=int(event.completed), text="")
+            bar = self.bars.add_task(event.title, completed=int(event.completed), text="")
             self.running[event.run] = (event.kind, bar)
         bar = self.running[event.run][1]
         self.bars.update(bar, completed=event.completed, total=event.total, text=event.text)

@@ -1,0 +1,43 @@
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from posx import limits
+from posx.encodings.base import Block, Encoding, Sizes
+
+
+class CoPE(Encoding):
+    """Counts the keys that a query's gates let through, and adds q.e[count].
+
+    Each layer has its own table e, which its heads share.
+    """
+
+    class Options(Encoding.Options):
+        positions: int | None = Field(None, ge=2, le=limits.LENGTH)
+
+    point = "score"
+    relative = True
+    learned = True
+    paper = "Golovneva et al. 2024, arXiv:2405.18719"
+
+    def __init__(self, options: Any, sizes: Sizes) -> None:
+        super().__init__(options, sizes)
+        self.table = nn.Parameter(torch.zeros(sizes.layers, options.positions, sizes.head_width))
+
+    @classmethod
+    def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
+        return {"positions": options.positions or max(2, sizes.train_length // 4)}
+
+    @classmethod
+    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
+        return sizes.layers * options.positions * sizes.head_width
+
+    def adjust_logits(self, block: Block, logits: Tensor) -> Tensor:
+        last = self.options.positions - 1
+        counts = logits.float().sigmoid().flip(-1).cumsum(-1).flip(-1).clamp(max=last)
+        below = counts.detach().nan_to_num().long().clamp(max=last - 1)  # NaN, once a run diverges
+        by_count = (block.q @ self.table[block.layer].T).float()  # [B, H, Q, positions]
+        ends = by_count.gather(-1, below), by_count.gather(-1, below + 1)
+        return logits + torch.lerp(*ends, counts - below)

@@ -1,0 +1,161 @@
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from posx.encodings.base import NO_OPTIONS, Block, Encoding, Sizes, common_option
+from posx.encodings.cope import CoPE
+from posx.encodings.path import PaTH
+from posx.encodings.pope import PoPE
+from posx.encodings.shaw import Shaw
+from posx.encodings.xl import TransformerXL
+from posx.errors import InputError, OptionError
+
+_READ_HEADS = (CoPE, PaTH, PoPE, Shaw, TransformerXL)
+_ATTENTION_HOOKS = "query_key prepare replace_product score adjust_logits replace_softmax value"
+
+
+class Mix(Encoding):
+    """Several encodings at once, each in its own layers or in all."""
+
+    class Options(Encoding.Options):
+        # As written at first. The config loader then gives each a `cls` and its `options`.
+        parts: list[Any] = Field(default_factory=list, exclude=True)
+
+    def __init__(self, options: Options, sizes: Sizes) -> None:
+        super().__init__(options, sizes)
+        parts = [part.cls(part.options, sizes) for part in options.parts]
+        self.parts: Any = nn.ModuleList(parts)
+        placed = [part for part in parts if part.point]
+        self.point = placed[0].point if placed else None
+        self.relative = all(part.relative for part in placed)
+        self.learned = any(part.learned for part in parts)
+        self.shift_exception = "; ".join(filter(None, (part.shift_exception for part in parts)))
+        self.extensions = tuple(dict.fromkeys(m for part in parts for m in part.extensions))
+
+    @classmethod
+    def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
+        members = [(cls, options), *((part.cls, part.options) for part in options.parts)]
+        for layer in range(sizes.layers):
+            here = [m for m in members if layer in (common_option(m[1], "layers") or [layer])]
+            rivals = {
+                "replace q.k": [_has(kind, "replace_product") for kind, _ in here],
+                "replace the softmax": [
+                    _has(kind, "replace_softmax") or common_option(own, "entmax")
+                    for kind, own in here
+                ],
+                "scale by log length": [own.log_scale or own.fixed_log_scale for _, own in here],
+            }
+            widening = [kind for kind, _ in here if issubclass(kind, PoPE)]
+            reading = [kind for kind, _ in here if issubclass(kind, _READ_HEADS)]
+            if widening and len(reading) > 1:
+                problem = f"PoPE widens q and k, so it can't share layer {layer} with their readers"
+                raise OptionError("parts", problem)
+            for what, claims in rivals.items():
+                if sum(map(bool, claims)) > 1:
+                    raise OptionError("parts", f"in layer {layer}, only one of them can {what}")
+        return {}
+
+    @classmethod
+    def applicable_extensions(cls, options: Options) -> tuple[str, ...]:
+        offered = (
+            m for part in options.parts for m in part.cls.applicable_extensions(part.options)
+        )
+        return () if options.randomized else tuple(dict.fromkeys(offered))
+
+    @classmethod
+    def parameter_count(cls, options: Options, sizes: Sizes) -> int:
+        return sum(part.cls.parameter_count(part.options, sizes) for part in options.parts)
+
+    def overrides(self, hook: str) -> bool:
+        if hook == "embed" and type(self).embed is Mix.embed:
+            return any(part.overrides(hook) for part in self.parts)
+        return super().overrides(hook)
+
+    def embed(self, x: Tensor, positions: Tensor) -> Tensor:
+        for part in self.parts:
+            x = part.embed(x, positions)
+        return x
+
+    def at_layer(self, layer: int) -> Encoding:
+        if (own := super().at_layer(layer)) is not self:
+            return own
+        return _Together(self, [part.at_layer(layer) for part in self.parts])
+
+    def load_parent_state(self, state: dict[str, Tensor]) -> None:
+        for index, part in enumerate(self.parts):
+            prefix = f"parts.{index}."
+            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+            part.load_parent_state(own)
+        grown = {key: value for key, value in self.state_dict().items() if key != "log_scale"}
+        super().load_parent_state({**state, **grown})
+
+
+def _has(kind: type[Encoding], hook: str) -> bool:
+    return getattr(kind, hook) is not getattr(Encoding, hook)
+
+
+class _Together(Encoding):
+    """A mix in one layer. Changes to q, k and logits apply in order, and added terms add up."""
+
+    def __init__(self, mix: Mix, parts: Sequence[Encoding]) -> None:
+        super().__init__(NO_OPTIONS, mix.sizes)
+        self._having = {
+            hook: [part for part in parts if part.overrides(hook)]
+            for hook in _ATTENTION_HOOKS.split()
+        }
+        every = [mix, *parts]
+        self.attention_window = min(filter(None, (e.attention_window for e in every)), default=None)
+        self.uses_entmax = any(e.uses_entmax for e in every)
+        self.log_scale = next((e.log_scale for e in every if e.log_scale is not None), None)
+        self.distance_only = all(part.distance_only for part in self._having["score"])
+        reaches = [part.constant_past for part in (*self._having["score"], *self._having["value"])]
+        self.constant_past = None if None in reaches else max(filter(None, reaches), default=None)
+
+    def overrides(self, hook: str) -> bool:
+        # A test-time method's hooks count too.
+        changed = getattr(type(self), hook) is not getattr(_Together, hook)
+        return changed or bool(self._having.get(hook))
+
+    def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
+        for part in self._having["query_key"]:
+            q, k = part.query_key(block)
+            block = replace(block, q=q, k=k)
+        return block.q, block.k
+
+    def prepare(self, block: Block) -> dict[int, Any]:
+        return {id(part): part.prepare(block) for part in self._having["prepare"]}
+
+    def replace_product(self, block: Block) -> Tensor:
+        found = [part.replace_product(own) for part, own in self._each("replace_product", block)]
+        if len(found) > 1:
+            raise InputError(f"in layer {block.layer} of this mix, two parts replace q.k")
+        return found[0] if found else super().replace_product(block)
+
+    def score(self, block: Block) -> Tensor | None:
+        return _total([part.score(own) for part, own in self._each("score", block)])
+
+    def adjust_logits(self, block: Block, logits: Tensor) -> Tensor:
+        for part, own in self._each("adjust_logits", block):
+            logits = part.adjust_logits(own, logits)
+        return logits
+
+    def replace_softmax(self, block: Block, logits: Tensor) -> Tensor:
+        for part, own in self._each("replace_softmax", block):
+            return part.replace_softmax(own, logits)
+        return super().replace_softmax(block, logits)
+
+    def value(self, block: Block, weights: Tensor) -> Tensor | None:
+        return _total([part.value(own, weights) for part, own in self._each("value", block)])
+
+    def _each(self, hook: str, block: Block) -> list[tuple[Encoding, Block]]:
+        """The parts that have this hook, each with what its own `prepare` gave."""
+        prepared = block.prepared or {}
+        return [(p, replace(block, prepared=prepared.get(id(p)))) for p in self._having[hook]]
+
+
+def _total(terms: list[Tensor | None]) -> Tensor | None:
+    given = [term for term in terms if term is not None]
+    return sum(given[1:], given[0]) if given else None

@@ -1,0 +1,162 @@
+"""Windows, layers, mixes, subclasses and test-time methods, as users write them."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+
+import posx
+from posx.config.study import load_study
+from posx.encodings.methods import extend
+from posx.model import fast_paths
+from tests.helpers import close, documented, encoding_of, tiny, write_config
+
+SMALL = ("--set", "model={width: 16, heads: 2}", "--set", "train.length=16")
+
+
+def from_docs(page, name):
+    Path(name).write_text(documented(page, name))
+    return name
+
+
+def test_the_docs_replacement_of_the_softmax_passes_the_checks_and_trains(cli):
+    cli("check", from_docs("plugins.md", "sigmoid.py"), *SMALL)
+    (q, k, v), encoding = torch.randn(3, 1, 2, 2, 8), encoding_of("sigmoid.py")
+    weights = torch.sigmoid((q[..., 1:, :] * k).sum(-1) / 8**0.5 - torch.tensor([2.0, 1]).log())
+    close(posx.attend(q, k, v, encoding)[:, :, 1], (weights[..., None] * v).sum(2))
+    assert posx.train(tiny(encoding="sigmoid.py")).status[0] == "ok"
+
+
+def test_the_docs_mix_stores_its_plugin_and_is_extended(cli):
+    plugin, config = from_docs("plugins.md", "fading.py"), from_docs("encodings.md", "mixed.yaml")
+    quick = ("--set", "train.steps=3", "--set", "eval.examples=4", "--lengths", 128)
+    rows = cli(
+        "sweep", "--config", config, *quick, "--extend", "yarn,rerope", "--tables-only", "--json"
+    ).json
+    assert {row["label"] for row in rows} == {
+        "mix(rope(window=8, layers=[0]), alibi(layers=[1]), fading)"
+    }
+    losses = {row["variant"]: row["loss"] for row in rows if row["length"] == 128}
+    # Within a window of 8, no distance reaches ReRoPE's cap.
+    assert losses["yarn"] != losses["plain"] == pytest.approx(losses["rerope"], 1e-5)
+    Path(plugin).write_text(Path(plugin).read_text() + "# edited\n")
+    assert load_study(config, quick[1:2]).cells[0].name != rows[0]["run"]
+    Path(plugin).unlink()
+    assert {row["status"] for row in cli("eval", "--all", "--lengths", 70, "--json").json} == {"ok"}
+    assert len(cli("show", rows[0]["run"], "--length", 70, "--json").json["files"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("mix", "list its parts"),
+        (
+            {"name": "mix", "parts": ["rope", {"name": "t5", "bucket": 3}]},
+            "parts.1.bucket: unknown",
+        ),
+        ({"name": "mix", "parts": [{"name": "mix", "parts": ["rope"]}]}, "can't hold a mix"),
+        ({"name": "mix", "entmax": True, "parts": ["stick_breaking"]}, "replace the softmax"),
+        ({"name": "mix", "parts": [{"name": "rope", "randomized": 99}]}, "set this on the mix"),
+        ({"name": "mix", "parts": ["pope", "shaw"]}, "can't share layer 0"),
+        ({"name": "rope", "layers": [2]}, "0 to 1"),
+        ({"name": "learned", "layers": [1]}, "include layer 0"),
+        ({"name": "stick_breaking", "entmax": 1.5}, "already replaces"),
+        ("p-RoPE", "proportion: 0.75"),
+    ],
+)
+def test_a_combination_that_makes_no_sense_is_refused(cli, spec, message):
+    assert message in cli("train", "--config", write_config(tiny(encoding=spec)), expect=2).err
+
+
+def test_each_layer_keeps_its_own_fast_path_and_a_window_reads_only_its_keys(monkeypatch):
+    kernel, pairs = fast_paths.F.scaled_dot_product_attention, []
+
+    def counting(q, k, v, **options):
+        pairs.append(0 if options.get("is_causal") else q.shape[2] * k.shape[2])
+        return kernel(q, k, v, **options)
+
+    monkeypatch.setattr(fast_paths.F, "scaled_dot_product_attention", counting)
+    encoding = encoding_of(
+        {"name": "mix", "parts": [{"name": "alibi", "window": 8, "layers": 0}, "rope"]}
+    )
+    q, k, v = torch.randn(3, 1, 2, 4096, 8)
+    with torch.no_grad():
+        posx.attend(q, k, v, encoding, 1)
+        assert pairs == [0]
+        posx.attend(q, k, v, encoding, 0)
+    assert sum(pairs) <= 4096 * 80
+
+
+def test_an_older_plugins_own_window_and_layers_stay_its_own():
+    Path("old.py").write_text(
+        "import posx\n"
+        "class Old(posx.Encoding):\n"
+        "    class Options(posx.Encoding.Options):\n"
+        "        window: int = 2\n"
+        "        layers: str = 'odd'\n"
+        "    def score(self, block): return block.distance * 0.0\n"
+    )
+    q, k, v = torch.randn(3, 1, 2, 9, 8)
+    close(posx.attend(q, k, v, encoding_of("old.py")), posx.attend(q, k, v, encoding_of("nope")))
+
+
+def test_a_subclass_does_not_inherit_a_claim_about_a_score_that_it_replaced(cli):
+    Path("sub.py").write_text(
+        "import posx\n"
+        "class Sub(posx.ALiBi):\n"
+        "    def score(self, block): return super().score(block) * block.q[..., :1].sigmoid()\n"
+    )
+    cli("check", "sub.py", *SMALL)
+
+
+def test_a_class_stands_for_its_file_and_one_with_none_gets_advice(monkeypatch):
+    Path("my_task.py").write_text("import posx\nclass Mine(posx.Copy): pass\n")
+    monkeypatch.syspath_prepend(".")
+    task = importlib.import_module("my_task").Mine
+    row = posx.train(tiny(encoding={"name": posx.RoPE, "base": 50}, task=task))
+    assert (row.label[0], row.task[0]) == ("rope(base=50)", "my_task")
+    in_a_cell = type("Idea", (posx.Encoding,), {"__module__": "__main__"})
+    with pytest.raises(posx.PosxError, match="%%writefile mine"):
+        posx.train(tiny(encoding=in_a_cell))
+
+
+@pytest.mark.parametrize("spec", ["alibi", {"name": "rope", "layers": 0}, "stick_breaking"])
+@torch.no_grad()
+def test_the_window_extension_is_a_mask_in_every_layer(spec):
+    encoding, (q, k, v) = encoding_of(spec, train_length=10), torch.randn(3, 1, 2, 40, 8)
+    for layer in (0, 1):
+        ours = posx.attend(q, k, v, extend(encoding, "window", 40, 10), layer)[:, :, -1:]
+        close(ours, posx.attend(q[:, :, -1:], k[:, :, -10:], v[:, :, -10:], encoding, layer), 1e-4)
+
+
+def test_the_docs_test_time_method_gives_a_row_of_its_own_with_no_training(cli, swept):
+    method, ask = from_docs("plugins.md", "grouped.py"), ("eval", "--all", "--json", "--extend")
+    reply = cli(*ask, f"window,./{method}")
+    assert "does not apply to alibi" in reply.err
+    rows = [row for row in reply.json if row["run"].startswith("rope-copy-s0")]
+    (name,) = {row["variant"] for row in rows} - {"plain", "window"}
+    loss = {(row["variant"], row["length"]): row["loss"] for row in rows}
+    assert loss[name, 28] == loss["plain", 28] and loss[name, 40] != loss["plain", 40]
+    assert name.startswith("grouped@") and f"rope + {name}" in (swept / "report.md").read_text()
+    Path(method).write_text(Path(method).read_text().replace("// size", "// (size + 1)"))
+    assert name not in {row["variant"] for row in cli(*ask, method).json}
+    assert len(list(swept.glob("runs/rope-copy-s0-*/extend/*.py"))) == 2
+
+
+@torch.no_grad()
+def test_a_method_for_any_encoding_builds_on_the_trained_hooks_in_workers_too():
+    class Steeper(posx.Encoding):
+        def score(self, block):
+            return super().score(block) * block.key_positions.ge(0) * 2
+
+    (q, k, v), t5 = torch.randn(3, 1, 2, 40, 8), encoding_of("t5")
+    ours = posx.attend(q, k, v, extend(t5, Steeper, 40, 32))
+    t5.table *= 2
+    close(ours, posx.attend(q, k, v, t5))
+    Path("cold.py").write_text(
+        "import posx\nclass Cold(posx.Encoding):\n"
+        "    def adjust_logits(self, block, logits): return 3 * logits\n"
+    )
+    rows = posx.sweep(tiny(encoding={"name": "rope", "layers": 0}), extend="cold.py")
+    assert set(rows.status) == {"ok"} and rows.loss.nunique() == 4
