@@ -40,7 +40,6 @@ _SECOND: Recipe = {
         "length_skew": 8,
         "growth_share": 0.3,
         "start_length": 8,
-        "growth_power": 2,
         "shared_lengths": True,
         "curriculum": True,
         "average": 0.99,

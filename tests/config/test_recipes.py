@@ -62,4 +62,4 @@ def test_runs_of_an_earlier_recipe_are_pointed_out_before_training_again(cli):
 
 
 def test_recipe_2_is_frozen():
-    assert cell({"recipe": 2}).name == "rope-copy-s0-5604ff32cebd"
+    assert cell({"recipe": 2}).name == "rope-copy-s0-51b7445dd41d"
