@@ -7,7 +7,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 TORCH_INDEX ?=
 CONFIG ?= sweep.yaml
-PUBLISH ?= main second-recipe wider reproduction record
+PUBLISH ?= main text recipe-1 second-recipe wider reproduction record
 
 ifeq ($(VENV),)
 PY := $(PYTHON)
@@ -56,15 +56,15 @@ publish: $(addprefix publish-,$(PUBLISH))
 	$(PY) -m tests.published
 
 # The runs share one folder, so that a run which two tables show is trained once. A run that
-# diverges makes the sweep exit 1, and is published as such. The tables are recipe 1's.
-publish-%: SWEEP = configs/$(subst main,sweep,$*).yaml
+# diverges makes the sweep exit 1, and is published as such. Only main and text use recipe 2.
+publish-%: SWEEP = --config configs/$(if $(filter main recipe-1,$*),sweep,$*).yaml \
+	$(if $(filter main text,$*),,--set recipe=1)
 publish-%: $(INSTALLED)
-	$(POSX) sweep --config $(SWEEP) --set recipe=1 --out results/publishing --tables-only \
-		|| test $$? = 1
+	$(POSX) sweep $(SWEEP) --out results/publishing --tables-only || test $$? = 1
 	rm -rf results/published/$*
-	$(POSX) report results/publishing --config $(SWEEP) --set recipe=1 --out results/published/$* \
+	$(POSX) report results/publishing $(SWEEP) --out results/published/$* \
 		$(if $(filter main,$*),--baseline rope) >/dev/null
-	cd results/published/$* && rm report.html results.json summary.json figures/index.txt
+	cd results/published/$* && rm -r report.html results.json summary.json tables figures/index.txt
 
 # Checked every time, and touched only when TORCH or the build that suits the machine has changed.
 $(VENV)/.torch: FORCE

@@ -131,7 +131,7 @@ def sweep(
     """
     import pandas as pd
 
-    from posx.jobs import commands
+    from posx.jobs import commands, sweeping
     from posx.jobs.slots import Resources
 
     results, changes = Results(Path(out)), _with_scoring(overrides, lengths, extend)
@@ -140,10 +140,10 @@ def sweep(
     if not dry_run:
         how = {"force": force, "on_slurm": slurm, "wait": wait, "with_figures": figures}
         with _listening(progress, force) as listener:
-            rows = _rows_of(commands.sweep(study, results, resources, listener, **how))
+            rows = _rows_of(sweeping.sweep(study, results, resources, listener, **how))
         if wait:
             return rows
-    return pd.DataFrame(commands.sweep_state(study, results, force and dry_run))
+    return pd.DataFrame(sweeping.sweep_state(study, results, force and dry_run))
 
 
 def report(
@@ -328,7 +328,8 @@ def build_encoding(
     max_position: int | None = None,
 ) -> Encoding:
     """The encoding that a config's `encoding:` value names, as it starts a run of this seed."""
-    from posx.config.components import fit_encoding, read_component
+    from posx.config.components import read_component
+    from posx.config.fitting import fit_encoding
     from posx.config.plugins import Plugin
     from posx.config.tree import Node
     from posx.model.building import new_encoding

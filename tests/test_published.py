@@ -15,7 +15,7 @@ from tests.published import (
     reports,
 )
 
-CONFIGS = {"main": "sweep"}  # the others have their folder's name
+CONFIGS = {"main": "sweep", "recipe-1": "sweep"}  # the others have their folder's name
 NAMES = sorted(path.name for path in PUBLISHED.iterdir())
 
 

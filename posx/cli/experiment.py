@@ -151,7 +151,7 @@ def sweep(
     json: flags.Json = False,
 ) -> None:
     """Train and score a grid. Running it again does only what is missing."""
-    from posx.jobs import commands
+    from posx.jobs import commands, sweeping
     from posx.jobs.progress import showing_progress
     from posx.jobs.slots import Resources
     from posx.store.folders import Results
@@ -170,11 +170,11 @@ def sweep(
     results = Results(out)
     study = commands.read_study(config, changes, results, trust_code)
     if dry_run:
-        _print_states(commands.sweep_state(study, results, force), json)
+        _print_states(sweeping.sweep_state(study, results, force), json)
         return
     resources = Resources(device, workers, runs_per_gpu, threads, stack)
     with showing_progress(force) as listener:
-        outcome = commands.sweep(
+        outcome = sweeping.sweep(
             study,
             results,
             resources,
@@ -185,7 +185,7 @@ def sweep(
             with_figures=not tables_only,
         )
     if no_wait:
-        _print_states(commands.sweep_state(study, results), json)
+        _print_states(sweeping.sweep_state(study, results), json)
         say("Later, --dry-run shows the state of these runs, and `posx report` the tables.")
         raise Exit(bool(outcome.failures))
     _finish(outcome, json)

@@ -106,16 +106,19 @@ def check(
     """Test that encodings or tasks keep their contract."""
     from posx import devices
     from posx.diagnostics.contracts import run_checks, subjects
+    from posx.reports.tables import Cell
+    from posx.reports.tables import Table as Grid
+    from posx.reports.terminal import show_table
 
     chosen, findings, remarks = devices.choose_device(device), [], []
-    tables: dict[str, Table] = {}
+    tables: dict[str, Grid] = {}
     for subject in subjects(encodings or (), settings):
         say(f"Checking {subject.label}")
         findings += (found := run_checks(subject, chosen))
         names = [finding["check"] for finding in found]
-        table = tables.setdefault(subject.kind, _table(f"On {chosen}", subject.kind, *names))
+        table = tables.setdefault(subject.kind, Grid(f"On {chosen}", [subject.kind, *names], []))
         verdicts = ["ok" if finding["passed"] else "FAIL" for finding in found]
-        table.add_row(subject.label, *verdicts)
+        table.rows.append([Cell(text) for text in (subject.label, *verdicts)])
         remarks += [
             f"{subject.label}: {finding['check']}: {verdict}: {finding['detail']}"
             for finding, verdict in zip(found, verdicts, strict=True)
@@ -125,8 +128,7 @@ def check(
         print_json(findings)
     else:
         for table in tables.values():
-            table.padding, table.columns[0].overflow = (0, 0), "fold"
-            stdout_console().print(table)
+            show_table(table, stdout_console())
         print(*remarks, sep="\n", end="\n" * bool(remarks))
     raise Exit(not all(finding["passed"] for finding in findings))
 

@@ -96,7 +96,7 @@ class CellResolver:
         named = [config for config in found if lineage.is_named(config, reference)]
         if parent := lineage.choose(reference, named, seed, task, encoding):
             return parent
-        which = f"with seed {seed} " if named else ""
+        which = f"with seed {seed} " if any(config.seed != seed for config in named) else ""
         raise _NoParent(
             lineage.KEY,
             f"no run '{reference}' {which}is in this config or in the results folder; "

@@ -31,8 +31,8 @@ def check_unchanged(config: Config, longest: int) -> None:
         raise FileError(f"{config.name} needs its data: {error}; {advice}") from error
     if now != config.data:
         raise FileError(
-            f"{config.name} was trained on other data than {task.describe_data() or 'is there'} "
-            "now is, so a score would mean nothing; restore the data, or train a new run"
+            f"{config.name} was trained on other data than {task.describe_data() or 'its task has'}"
+            "; restore the data to score it, or train a new run"
         )
     if problem := _too_short(config, longest):
         raise InputError(problem)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from posx.config.resolved import Config
 
 KEY = "train.init_from"
+_NAMES_A_DIGEST = re.compile(r"-s\d+-[0-9a-f]+$")
 _NAMES_A_SEED = re.compile(r"-s\d+(-[0-9a-f]*)?$")
 
 
@@ -31,10 +32,13 @@ def choose(
     """The one of these runs that the reference means, for a child with these settings."""
     if not _NAMES_A_SEED.search(reference):
         found = [config for config in found if config.seed == seed]
+    if not _NAMES_A_DIGEST.search(reference):
+        # Or the same config, run again, could take its own earlier run for the parent.
+        found = [config for config in found if config.label == reference or not config.parent]
     preferences: list[Callable[[Config], bool]] = [
         lambda config: config.label == reference,
-        lambda config: config.task.label == task.label,
         lambda config: config.parent is None,
+        lambda config: config.task.label == task.label,
         lambda config: is_same(config.encoding, encoding),
         lambda config: config.encoding.label == encoding.label,
     ]

@@ -8,8 +8,9 @@ from typing import Any
 
 from posx import limits
 from posx.config import evaluation, lineage
-from posx.config.components import Component, PluginFinder, fit_encoding, read_component
+from posx.config.components import Component, PluginFinder, read_component
 from posx.config.evaluation import Evaluation, check_length
+from posx.config.fitting import fit_encoding
 from posx.config.identity import DATA_KEY, digest, training_settings
 from posx.config.plugins import Plugin
 from posx.config.recipes import over_recipe

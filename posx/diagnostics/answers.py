@@ -16,7 +16,8 @@ from posx.store.runs import Run
 from posx.tasks.base import UNSCORED
 from posx.tasks.metrics import METRICS, TOKEN_ACCURACY, Metric
 from posx.training.batches import Batch, held_out_batch, testing
-from posx.training.scoring import Tally, baseline_loss, mean_baseline_loss
+from posx.training.scoring import baseline_loss, mean_baseline_loss
+from posx.training.tallies import Tally
 
 NO_SOURCE = -1
 _PAIRS = 2**23  # of queries and keys, in one step that Ctrl-C can't break into

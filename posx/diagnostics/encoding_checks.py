@@ -177,6 +177,9 @@ def _close_in_bf16(subject: _Subject) -> None:
 
 def _extensions_take_effect(subject: _Subject) -> None:
     config, length = subject.config, 4 * subject.config.train.length
+    for part in subject.encoding.modules():  # a window may hide the distances that one changes
+        if isinstance(part, Encoding):
+            part.attention_window = None
     tokens, stretched = subject.tokens(length), deepcopy(subject.model)
     for method in subject.encoding.applicable_extensions(config.encoding.options):
         stretched.encoding = subject.encoding.extended(method, length)

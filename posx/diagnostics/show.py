@@ -14,7 +14,7 @@ from posx import devices
 from posx.config.components import names_an_encoding
 from posx.config.data import check_unchanged
 from posx.config.resolved import Config
-from posx.config.study import OverrideSource, load_parts, override_eval, read_length
+from posx.config.study import OverrideSource, load_parts, override_eval, read_length, read_overrides
 from posx.config.tree import Node
 from posx.diagnostics import answers, diagnosis, diagnosis_figures, inspection, order
 from posx.diagnostics.encoding_figures import (
@@ -65,14 +65,15 @@ def show(
         return show_encoding(
             config, _length(length or "2x", config), _pair(positions), shift, folder
         )
-    if width or positions or shift is not None or overrides:
+    changes = read_overrides(overrides)  # of which a run takes only where its data now is
+    if width or positions or shift is not None or any(key != "task.path" for key, _ in changes):
         raise InputError(
             f"--width, --positions, --shift and --set are for encodings, not {subject}"
         )
     if subject == "order":
         return show_order(folder)
     stored = results.find(subject, also=[*ENCODINGS, "order"])
-    config = stored_config(stored, trust_code)
+    config = override_eval(stored_config(stored, trust_code), changes)
     usual = min(8 * config.longest_trained, config.build_task().max_length)
     tokens = _length(length or min(usual, config.encoding.options.randomized or usual), config)
     override_eval(config, [("eval.lengths", Node(tokens, f"--length {length}"))])  # to check it

@@ -1,18 +1,14 @@
-"""train, eval and sweep from start to end. The command line and `api` both call these."""
+"""train and eval, from start to end. The command line and `api` both call these."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-
 from posx import devices
 from posx.config.plugins import describe_error
 from posx.config.presentation import Presentation
-from posx.config.resolved import Config
 from posx.config.study import (
     ConfigSource,
     OverrideSource,
@@ -22,22 +18,21 @@ from posx.config.study import (
     read_overrides,
 )
 from posx.errors import FileError, InputError, unwarned, warn
-from posx.jobs import preflight, slurm, state
+from posx.jobs import preflight, state
 from posx.jobs.breaking import find_breaks
 from posx.jobs.events import Event, Listener
 from posx.jobs.execution import Executor
-from posx.jobs.narration import with_differences, with_scores
-from posx.jobs.plan import Job, generations, plan
-from posx.jobs.pool import Pool
+from posx.jobs.narration import with_differences
+from posx.jobs.plan import Job, plan
 from posx.jobs.signals import StopFlag, stop_on_signals
-from posx.jobs.slots import Resources, describe_slots, make_slots
+from posx.jobs.slots import Resources
 from posx.reports import refresh, select
 from posx.reports.document import Document
 from posx.reports.rows import Row, requested_rows
 from posx.store.folders import Results, RunFolder
 from posx.store.locks import Busy
 from posx.store.runs import run_finder, stored_config
-from posx.training.cost import PROCESS_BYTES, default_threads
+from posx.training.cost import default_threads
 
 _Result = TypeVar("_Result")
 
@@ -85,8 +80,8 @@ def train(
     results.check_usable()
     preflight.check_tasks([job])
     preflight.check_parents([job], results, force)
-    _say_if_trained_under_another_recipe(study, [job], results)
-    _check_cost([preflight.remaining(job, folder, force)], device, threads, listener)
+    preflight.say_if_trained_under_another_recipe(study, [job], results)
+    preflight.check_cost([preflight.remaining(job, folder, force)], device, threads, listener)
     if force:
         state.discard([folder])
     results.mark_latest(job.name)
@@ -132,10 +127,10 @@ def evaluate(
                 raise
             outcome.failures[folder.path.name] = str(error)
             listener(Event("failed", folder.path.name, str(error)))
-    _say_what_is_left_out([job.config for _, job in planned])
+    preflight.say_what_is_left_out([job.config for _, job in planned])
     listener = with_differences(listener, [job for _, job in planned])
     scoring = [preflight.remaining(job, folder)._replace(trains=False) for folder, job in planned]
-    _check_cost(scoring, device, devices.usable_cores(), listener)
+    preflight.check_cost(scoring, device, devices.usable_cores(), listener)
 
     with stop_on_signals() as stop:
         executor = Executor(device, devices.usable_cores(), listener, stop)
@@ -156,150 +151,6 @@ def evaluate(
     return outcome
 
 
-def sweep(
-    study: Study,
-    results: Results,
-    resources: Resources,
-    listener: Listener,
-    *,
-    force: bool = False,
-    on_slurm: bool = False,
-    wait: bool = True,
-    with_figures: bool = False,
-) -> Outcome:
-    """Do whatever the study's runs still lack, and rewrite the tables."""
-    if not wait and not on_slurm:
-        raise InputError("only a sweep on Slurm can return without waiting")
-    planned = plan(study.cells)
-    results.check_usable()
-    if on_slurm:
-        slurm.check_available()
-        if force:  # so that a refusal costs no run
-            slurm.check_accepted(study.slurm, resources)
-    slots = [] if on_slurm else make_slots(resources, len(planned))
-    _say_what_is_left_out(study.cells)
-    preflight.check_tasks(planned)
-    preflight.check_parents(planned, results, force)
-    _say_if_trained_under_another_recipe(study, planned, results)
-    if not on_slurm:  # whose nodes are not like this machine
-        work = [preflight.remaining(job, results.run(job.name), force) for job in planned]
-        _check_cost(work, devices.choose_device(resources.device), len(slots), listener)
-    if force:
-        state.discard(results.run(job.name) for job in planned)
-
-    results.keep_presentation(study.report)
-    outcome = Outcome()
-    listener = with_differences(with_scores(listener, planned, results), planned)
-    with stop_on_signals() as stop:
-        needed = _still_needed(planned, results, outcome, listener)
-        if needed and not on_slurm:
-            listener(Event("note", text=f"Using {describe_slots(slots)}"))
-        later = len(needed)
-        for generation in generations(needed):
-            later -= len(generation)
-            ready = _with_parents(generation, results, outcome, listener)
-            if ready and on_slurm:
-                slurm.submit(ready, results, study.slurm, resources, listener)
-                if later:
-                    text = (
-                        f"{later} runs wait for their parents: a sweep submits them once those end"
-                    )
-                    listener(Event("note", text=text))
-                if not wait:
-                    break
-                listener(Event("note", text="Watching. Ctrl-C or logging out leaves it running."))
-                outcome.failures |= slurm.watch(ready, results, listener, stop)
-            elif ready:
-                outcome.failures |= Pool(results, slots, resources.threads, listener).run(
-                    ready, stop
-                )
-    for job in planned:
-        reason = outcome.failures.get(job.name, "")
-        with suppress(FileError):  # named already, as this run's failure
-            if results.run(job.name).exists():
-                outcome.rows += requested_rows(results.run(job.name), job.requests, reason)
-    if wait and results.runs():
-        outcome.write_reports([results], with_figures)
-    return outcome
-
-
-def sweep_state(study: Study, results: Results, force: bool = False) -> list[dict[str, Any]]:
-    """The state of each of the study's runs, and the estimated cost of the rest. Writes nothing."""
-    planned, queued, states = plan(study.cells), slurm.queued_runs(results), []
-    _say_what_is_left_out(study.cells)
-    _say_if_trained_under_another_recipe(study, planned, results)
-    for job in planned:
-        folder = results.run(job.name)
-        found, detail = state.inspect(job, folder)
-        entry: dict[str, Any] = {"run": job.name, "state": found, "detail": detail}
-        if job.name in queued and found not in ("done", "diverged"):
-            entry |= {"state": "queued", "detail": queued[job.name]}
-        if force and folder.exists():
-            entry["detail"] = "--force would discard it"
-        work = preflight.remaining(job, folder, force)
-        memory = PROCESS_BYTES + sum(preflight.needs(*work).values())
-        states.append(
-            {**entry, "core_seconds": round(preflight.core_seconds(*work)), "bytes": memory}
-        )
-    return states
-
-
-def _still_needed(
-    planned: list[Job], results: Results, outcome: Outcome, listener: Listener
-) -> list[Job]:
-    """The jobs that a worker could take further."""
-    statuses = [state.reopen(job, results.run(job.name)) for job in planned]
-    done = sum(status.state == "done" for status in statuses)
-    listener(Event("planned", completed=done, total=len(planned)))
-    needed = []
-    for job, status in zip(planned, statuses, strict=True):
-        if status.reason:
-            # Not --force, which would discard every other run of the sweep too.
-            advice = f" (to train it again, delete {results.run(job.name).path})"
-            outcome.failures[job.name] = status.reason + advice * (status.state == "diverged")
-            listener(Event("failed", job.name, outcome.failures[job.name]))
-        elif status.state != "done":
-            needed.append(job)
-    return needed
-
-
-def _with_parents(
-    jobs: list[Job], results: Results, outcome: Outcome, listener: Listener
-) -> list[Job]:
-    """Those that can start. The others fail, since their parents have."""
-    for job in jobs:
-        folder = results.run(job.name)
-        problem = preflight.lacking_parent(job, results)
-        if problem and preflight.remaining(job, folder).trains:
-            outcome.failures[job.name] = state.record_loss(job, folder, problem).reason
-            listener(Event("failed", job.name, problem))
-    return [job for job in jobs if job.name not in outcome.failures]
-
-
-def _check_cost(
-    work: list[preflight.Work], device: torch.device, cores: int, listener: Listener
-) -> None:
-    preflight.check_memory(work, device)
-    if text := preflight.warning_of_time(work, device, cores):
-        listener(Event("note", text=text))
-
-
-def _say_if_trained_under_another_recipe(
-    study: Study, planned: list[Job], results: Results
-) -> None:
-    """A preset that moved to a new recipe would otherwise retrain a whole study without a word."""
-    if not results.runs() or any(results.run(job.name).exists() for job in planned):
-        return
-    for recipe, configs in study.under_earlier_recipes():
-        if found := sum(results.run(job.name).exists() for job in plan(configs)):
-            warn(
-                f"{results.path} has {found} runs of this config under recipe {recipe}, and none "
-                f"under recipe {planned[0].config.recipe}; to go on with those, pass --set "
-                f"recipe={recipe}"
-            )
-            return
-
-
 def _when_free(work: Callable[[], _Result], listener: Listener, stop: StopFlag) -> _Result:
     told = False
     while True:
@@ -311,8 +162,3 @@ def _when_free(work: Callable[[], _Result], listener: Listener, stop: StopFlag) 
             told = True
             time.sleep(0.2)
             stop.check()
-
-
-def _say_what_is_left_out(configs: list[Config]) -> None:
-    for note in dict.fromkeys(note for config in configs for note in config.left_out()):
-        warn(note)

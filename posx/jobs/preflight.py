@@ -8,8 +8,11 @@ import torch
 
 from posx import devices
 from posx.config.plugins import describe_error
+from posx.config.resolved import Config
+from posx.config.study import Study
 from posx.errors import FileError, InputError, PosxError, warn
-from posx.jobs.plan import Job
+from posx.jobs.events import Event, Listener
+from posx.jobs.plan import Job, plan
 from posx.store.folders import Results, RunFolder
 from posx.store.runs import parent_folder
 from posx.tasks import checked
@@ -136,3 +139,28 @@ def _cores(count: int) -> str:
 
 def _gigabytes(count: int) -> str:
     return f"{count / 1e9:,.1f} GB"
+
+
+def check_cost(work: list[Work], device: torch.device, cores: int, listener: Listener) -> None:
+    check_memory(work, device)
+    if text := warning_of_time(work, device, cores):
+        listener(Event("note", text=text))
+
+
+def say_if_trained_under_another_recipe(study: Study, planned: list[Job], results: Results) -> None:
+    """A preset that moved to a new recipe would otherwise retrain a whole study without a word."""
+    if not results.runs() or any(results.run(job.name).exists() for job in planned):
+        return
+    for recipe, configs in study.under_earlier_recipes():
+        if found := sum(results.run(job.name).exists() for job in plan(configs)):
+            warn(
+                f"{results.path} has {found} runs of this config under recipe {recipe}, and none "
+                f"under recipe {planned[0].config.recipe}; to go on with those, pass --set "
+                f"recipe={recipe}"
+            )
+            return
+
+
+def say_what_is_left_out(configs: list[Config]) -> None:
+    for note in dict.fromkeys(note for config in configs for note in config.left_out()):
+        warn(note)

@@ -57,6 +57,7 @@ def _by_fastest_path(
     # Elsewhere torch falls back to a kernel that holds all T x T scores.
     fused = pace.current().fused and (q.is_cpu or (q.is_cuda and head_width % 8 == 0))
     pairs = (_CPU_PAIRS if q.is_cpu else _GPU_PAIRS) * pace.current().share
+    pairs /= 2 if rewritten else 1  # such hooks hold several values for each pair
     # A GPU's kernel takes one mask for all examples, if they share it.
     shared = encoding.distance_only and consecutive and not needs_weights
     masks = 1 if shared and q.is_cuda and fused else batch

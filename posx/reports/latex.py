@@ -86,7 +86,7 @@ def table_float(caption: str, header: list[list[str]], body: list[str], label: s
     return "\n".join(
         [
             r"\begin{table}[htbp]\centering\small",
-            rf"\caption{{{caption}}}" + (label and rf"\label{{{label}}}") + r"\smallskip",
+            rf"\caption{{{caption}}}" + (label and rf"\label{{{label}}}") + r"\medskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'r' * (len(header[-1]) - 1)}}}",
             r"\toprule",

@@ -5,12 +5,12 @@ from itertools import groupby
 
 from posx.config.requests import PLAIN
 from posx.reports.series import Panel
-from posx.reports.statistics import missable_share
 from posx.reports.text import counted
 from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
 
 UNSOLVED = "†"
 _MOST_NAMED = 5
+_ENOUGH_SEEDS = 10
 
 
 def legend(panels: list[Panel]) -> list[str]:
@@ -38,10 +38,9 @@ def legend(panels: list[Panel]) -> list[str]:
         )
     counts = {len(series.seeds) for series in members}
     if several := counts - {1}:
-        lines.append(
-            f"Cells give the mean and a 95% interval over seeds. {min(several)} seeds can miss "
-            f"an outcome that {missable_share(min(several)):.0%} of all seeds have."
-        )
+        lines.append("Entries give the mean and a 95% interval over seeds.")
+        if min(several) < _ENOUGH_SEEDS:
+            lines.append(f"{min(several)} seeds can easily miss a common outcome.")
     if 1 in counts:
         lines.append("One seed shows no spread, so it gets no interval.")
     return lines

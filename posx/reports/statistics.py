@@ -87,11 +87,6 @@ def seeds_to_tell(differences: Sequence[float]) -> int | None:
     return next(filter(is_enough, range(len(differences) + 1, MOST_SEEDS + 1)), MOST_SEEDS + 1)
 
 
-def missable_share(seeds: int) -> float:
-    """An outcome this common is absent from this many seeds one time in twenty."""
-    return 1 - 0.05 ** (1 / seeds)
-
-
 def t_half_width(values: Sequence[float]) -> float:
     count, mean = len(values), math.fsum(values) / len(values)
     variance = math.fsum((value - mean) ** 2 for value in values) / (count - 1)

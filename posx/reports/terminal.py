@@ -123,7 +123,8 @@ def _lines(cell: Cell) -> Lines:
     if cell.interval:
         low, high = map(_short, rounded_outwards(cell.interval))
         # A dash is narrower than brackets, but would be lost beside a minus sign.
-        lines.append((f"[{low},{high}]" if "-" in low else f"{low}\N{EN DASH}{high}", _DIM))
+        is_difference = cell.text[0] in "+-"
+        lines.append((f"[{low},{high}]" if is_difference else f"{low}\N{EN DASH}{high}", _DIM))
     if len(cell.seeds) > 1:
         bars = "".join(_BARS[int(shade * (len(_BARS) - 1) + 0.5)] for shade in cell.seeds)
         starts = range(0, len(bars), _BARS_PER_LINE)

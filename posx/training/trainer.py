@@ -17,7 +17,8 @@ from posx.store.records import CurvePoint, ValidationPoint
 from posx.tasks.base import UNSCORED
 from posx.training.batches import VALIDATION, Batch, training_batch
 from posx.training.optimizer import Optimizer
-from posx.training.scoring import HeldOut, Progress, Tally
+from posx.training.scoring import HeldOut, Progress
+from posx.training.tallies import Tally
 
 VALIDATION_EXAMPLES = 512
 STOP_CHECK_EVERY = 25  # steps; not a setting, since it decides the weights

@@ -1,5 +1,6 @@
 """Scoring long copy examples: against the peer, against nope, and peak memory."""
 
+import json
 import re
 import resource
 import subprocess
@@ -17,7 +18,10 @@ from tests.benchmarks.timing import default_config, fastest, in_turns, print_tab
 
 SIX = ["sinusoidal", "learned", "shaw", "t5", "rope", "alibi"]
 TOKENS = 8192  # in one forward pass, as `posx eval` takes them on a CPU
-MEMORY_LENGTH = 65_536
+MEMORY_LENGTH, EXPLICIT_LENGTH = 65_536, 16_384
+EXPLICIT = ["kerple", "pope", "stick_breaking", "cope", "path"]
+EXPLICIT += [{"name": "rope", "proportion": 0.75}, {"name": "nope", "entmax": 1.5}]
+WINDOWED = {"name": "rope", "window": 64}
 
 
 def _ours(name, length, device):
@@ -51,10 +55,12 @@ def against_peer(device, threads, length=2048):
 
 @torch.inference_mode()
 def against_nope(device, threads):
-    rows = {name: [name] for name in ["nope", *SIX]}
+    specs = {default_config(s, "copy").encoding.label: s for s in ["nope", *SIX, WINDOWED]}
+    rows = {name: [name] for name in specs}
     for length in (2048, 8192):
         with devices.using_threads(threads):
-            times = in_turns({name: _ours(name, length, device)[2] for name in rows}, device, 7)
+            contenders = {name: _ours(spec, length, device)[2] for name, spec in specs.items()}
+            times = in_turns(contenders, device, 7)
         for name, row in rows.items():
             row += [spread(times[name]), f"{ratio(times[name], times['nope']):.2f}x"]
     header = ["encoding", "4 x 2,048, ms", "of nope's", "1 x 8,192, ms", "of nope's"]
@@ -62,13 +68,14 @@ def against_nope(device, threads):
 
 
 def memory(device):
-    rows = []
-    for name in SIX:
-        command = [sys.executable, "-m", __name__, name, str(MEMORY_LENGTH), str(device)]
-        peak = float(subprocess.run(command, capture_output=True, check=True).stdout)
-        rows.append([name, f"{peak / 1e9:.2f}"])
     what = "GPU memory" if device.type == "cuda" else "resident memory of the whole process"
-    print_table(f"One example of {MEMORY_LENGTH:,} tokens", ["encoding", f"peak {what}, GB"], rows)
+    for length, specs in ((MEMORY_LENGTH, SIX), (EXPLICIT_LENGTH, EXPLICIT)):
+        rows = []
+        for spec in specs:
+            command = [sys.executable, "-m", __name__, json.dumps(spec), str(length), str(device)]
+            peak = float(subprocess.run(command, capture_output=True, check=True).stdout)
+            rows.append([default_config(spec, "copy").encoding.label, f"{peak / 1e9:.2f}"])
+        print_table(f"One example of {length:,} tokens", ["encoding", f"peak {what}, GB"], rows)
 
 
 def _print_peak_bytes(name, length, device):
@@ -83,4 +90,4 @@ def _print_peak_bytes(name, length, device):
 
 
 if __name__ == "__main__":
-    _print_peak_bytes(sys.argv[1], int(sys.argv[2]), torch.device(sys.argv[3]))
+    _print_peak_bytes(json.loads(sys.argv[1]), int(sys.argv[2]), torch.device(sys.argv[3]))

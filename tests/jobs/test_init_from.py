@@ -84,6 +84,14 @@ def test_the_name_follows_the_parent_and_not_its_place_and_the_child_outlives_it
     )
 
 
+def test_a_child_is_never_taken_for_its_own_parent():
+    parent = posx.train(tiny(recipe=2)).run[0]
+    assert len({posx.train(child("rope", task="reverse")).run[0] for _ in range(2)}) == 1
+    posx.remove(parent)
+    with pytest.raises(posx.PosxError, match="no run 'rope'"):
+        posx.train(child("rope", task="reverse"))
+
+
 def test_a_length_that_an_ancestor_trained_on_is_never_extrapolation():
     parent = posx.train(tiny(recipe=2)).path[0]
     short = posx.train(child(parent, {"length": 12}, encoding="nope", eval={"lengths": ["2x"]}))

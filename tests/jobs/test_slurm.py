@@ -267,3 +267,13 @@ def test_a_job_whose_gpu_is_unusable_says_so_and_does_not_use_the_cpu(cli, clust
     write_config(tiny())
     assert "FAILED: --device cuda" in cli(*SWEEP, "--gpus", "a100:1", expect=1).err
     assert weights("results") == {}
+
+
+@pytest.mark.slurm
+def test_text_and_children_train_on_the_nodes(cli, cluster):
+    Path("corpus.txt").write_text("some words " * 500)
+    grid = [{"label": ["base"]}, {"train.init_from": ["base"]}]
+    write_config(tiny(task={"name": "text", "path": "corpus.txt", "scored": 8}, grid=grid))
+    reply = cli(*SWEEP, "--json")
+    assert "wait for their parents" in reply.err and len(weights("results")) == 2
+    assert all(row["bits_per_byte"] for row in reply.json)

@@ -1,13 +1,15 @@
 import json
+import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import posx
 from posx.config import revisions
 from posx.encodings import ENCODINGS
 from posx.tasks import TASKS
-from tests.helpers import snapshot, tiny
+from tests.helpers import ROOT, snapshot, tiny
 
 
 @pytest.mark.parametrize("revised", [ENCODINGS["rope"], TASKS["copy"]])
@@ -34,3 +36,16 @@ def test_a_corrected_score_replaces_a_stale_one_and_no_other(monkeypatch):
     again = posx.evaluate(extend="ntk")
     assert list(again.loss) == [99, 99, *right.loss[2:]]
     assert len(list(run.glob("scores/*"))) == 4
+
+
+def test_a_study_of_format_2_opens_whole_and_scores_alike():
+    shutil.copytree(ROOT / "tests" / "data" / "format-2", "results")
+    stored = pd.read_csv("results/results.csv")
+    posx.report(figures=False)
+    pd.testing.assert_frame_equal(pd.read_csv("results/results.csv")[stored.columns], stored)
+    for scores in Path("results").glob("runs/*/scores"):
+        shutil.rmtree(scores)
+    both = stored.merge(posx.evaluate(all_runs=True), on=["run", "variant", "length"])
+    assert len(both) == len(stored) == 8 and list(both.loss_y) == pytest.approx(both.loss_x, 1e-4)
+    for name in stored.run.unique():
+        assert posx.load_run(name).config.name == name

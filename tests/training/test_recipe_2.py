@@ -50,12 +50,14 @@ def test_the_stored_weights_are_the_average_that_the_formula_gives():
     assert (trainer.model.layers[0].up.weight - expected).abs().max() > 1e-4
 
 
-def test_seeds_share_lengths_that_grow_quadratically_to_the_training_length():
-    first, second = (load_study({"recipe": 2, "seed": seed}).cells[0] for seed in (0, 1))
+@pytest.mark.parametrize(("power", "half_way"), [(None, 8 + 56 // 2), (2, 8 + 56 // 4)])
+def test_seeds_share_lengths_that_grow_to_the_training_length(power, half_way):
+    config = {"recipe": 2, "train": {"growth_power": power}, "grid": {"seed": [0, 1]}}
+    first, second = load_study(config).cells
     lengths = [training_length(first, step) for step in range(first.train.steps)]
     assert lengths == [training_length(second, step) for step in range(first.train.steps)]
     growing = round(first.train.growth_share * first.train.steps)
-    assert max(lengths[: growing // 2]) == 8 + (64 - 8) // 4 and max(lengths) == 64
+    assert max(lengths[: growing // 2]) == half_way and max(lengths) == 64
 
 
 @pytest.mark.parametrize("task", ["copy", "recall", "mqar"])
