@@ -64,7 +64,8 @@ publish-%: $(INSTALLED)
 	rm -rf results/published/$*
 	$(POSX) report results/publishing $(SWEEP) --out results/published/$* \
 		$(if $(filter main,$*),--baseline rope) >/dev/null
-	cd results/published/$* && rm -r report.html results.json summary.json tables figures/index.txt
+	cd results/published/$* && rm -r report.html results.json summary.json tables figures/index.txt \
+		figures/*.pdf figures/*-curves.png
 
 # Checked every time, and touched only when TORCH or the build that suits the machine has changed.
 $(VENV)/.torch: FORCE

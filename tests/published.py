@@ -11,6 +11,7 @@ from posx.reports import latex, markdown
 from posx.reports.document import Document
 from posx.reports.exchange import read_csv
 from posx.reports.tables import NOTHING, number, unsolved_flag
+from posx.tasks.metrics import METRICS
 from tests.helpers import ROOT
 
 PUBLISHED = ROOT / "results" / "published"
@@ -60,7 +61,7 @@ def means(name, score, *choices):
             row = rows.setdefault(series.label, [series.label])
             row += [
                 series.solved_count + unsolved_flag(series),
-                *(number(x.mean) if x else NOTHING for x in found),
+                *(number(x.mean, METRICS[score]) if x else NOTHING for x in found),
             ]
     return _markdown(header, rows.values())
 

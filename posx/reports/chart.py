@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from posx.reports.figures import spaced_ticks
-from posx.reports.plots import means_of
 from posx.reports.series import Panel
 from posx.reports.styles import series_styles
 from posx.reports.tables import number, rounded_outwards, unsolved_flag
@@ -31,7 +30,7 @@ class Chart:
         self.chance = {
             n: v for n, v in panel.chance(score, panel.tests[0]).items() if v is not None
         }
-        values = [v for series in panel.series for v in means_of(series, score).values()]
+        values = [v for series in panel.series for v in series.means(score).values()]
         most = self.metric.bounds[1]
         self.most = (
             most if math.isfinite(most) else math.ceil(max([1, *values, *self.chance.values()]))

@@ -7,6 +7,7 @@ from posx.errors import warn
 from posx.reports import against, curves, plots
 from posx.reports.document import Document
 from posx.reports.figures import Figure, styled
+from posx.reports.heat_maps import heat_maps
 from posx.reports.series import Panel
 from posx.reports.sources import Sources
 from posx.reports.text import file_stem
@@ -42,7 +43,7 @@ def _drawings(document: Document, sources: Sources) -> Iterator[tuple[str, Drawi
         for score in panel.metrics:
             yield score, Drawing(plots.best_figure(panel, score, bands), panel, score)
             if len(panel.series) > plots.MOST_LINES:
-                yield f"{score}_heat_map", Drawing(plots.heat_map(panel, score), panel, score)
+                yield f"{score}_heat_map", Drawing(heat_maps([panel], [score]), panel, score)
             if figure := curves.step_figure(panel, score, validation):
                 yield f"{score}_by_step", Drawing(figure, panel, score, "Scores during training")
         if figure := curves.position_figure(panel, positions):
@@ -51,10 +52,11 @@ def _drawings(document: Document, sources: Sources) -> Iterator[tuple[str, Drawi
             yield "curves", Drawing(figure, panel, None, "Training curves")
     if document.look.x:
         yield from _against_setting(document, document.look.x)
-    labels = {series.label for panel in panels for series in panel.series}
-    alike = len({tuple(panel.metrics) for panel in panels}) == 1 and len(labels) <= plots.MOST_LINES
-    if alike and 1 < len(panels) <= _MOST_IN_OVERVIEW:
-        yield "overview", Drawing(plots.score_figure(panels, panels[0].metrics, bands))
+    if 1 < len(panels) <= _MOST_IN_OVERVIEW and len({tuple(p.metrics) for p in panels}) == 1:
+        if len({series.label for panel in panels for series in panel.series}) > plots.MOST_LINES:
+            yield "overview", Drawing(heat_maps(panels, panels[0].metrics))
+        else:
+            yield "overview", Drawing(plots.score_figure(panels, panels[0].metrics, bands))
 
 
 def _against_setting(document: Document, key: str) -> Iterator[tuple[str, Drawing]]:

@@ -73,6 +73,8 @@ def what_differs(runs: Sequence[tuple[str, str]]) -> list[str]:
                 {**values, "recipe": recipe_of(settings)},
             )
             keys = ["recipe", *(key for key in keys if values.get(key) != defaults.get(key))]
+        else:
+            keys = [key for key in keys if key in values]  # what is off goes without saying
         label = [plain(settings["label"])] if settings.get("label") else []
         texts.append(", ".join([*label, *(spell_setting(values, key) for key in keys)]))
     return texts

@@ -1,21 +1,17 @@
 """Score against length: as lines, as small multiples, or as a heat map, by how many there are."""
 
 import math
-from statistics import fmean
 from textwrap import fill
-
-import numpy as np
 
 from posx.config.requests import PLAIN
 from posx.reports.figures import Axes, Figure, log_lengths
+from posx.reports.heat_maps import heat_maps
 from posx.reports.series import Panel, Series
 from posx.reports.styles import CHANCE, Style, add_legend, series_styles
-from posx.reports.tables import number, unsolved_flag
 from posx.tasks.metrics import METRICS, Metric
 
 MOST_LINES = 8
 _MOST_MULTIPLES = 36
-_MOST_NUMBERED_COLUMNS = 12
 
 
 def best_figure(panel: Panel, score: str, intervals: bool = False) -> Figure:
@@ -23,7 +19,7 @@ def best_figure(panel: Panel, score: str, intervals: bool = False) -> Figure:
         return score_figure([panel], [score], intervals)
     if len(panel.series) <= _MOST_MULTIPLES:
         return small_multiples(panel, score, intervals)
-    return heat_map(panel, score)
+    return heat_maps([panel], [score])
 
 
 def score_figure(panels: list[Panel], scores: list[str], intervals: bool = False) -> Figure:
@@ -50,7 +46,7 @@ def small_multiples(panel: Panel, score: str, intervals: bool) -> Figure:
     down = math.ceil(len(panel.series) / across)
     figure = Figure((1.6 * across + 0.5, 1.35 * down + 0.8), layout="constrained")
     grid = figure.subplots(down, across, squeeze=False, sharex=True, sharey=True).flatten()
-    styles, others = series_styles(panel.series), [means_of(s, score) for s in panel.series]
+    styles, others = series_styles(panel.series), [s.means(score) for s in panel.series]
     for axes, series in zip(grid, panel.series, strict=False):
         for means in others:
             axes.plot(list(means), list(means.values()), color="0.82", linewidth=0.6, zorder=1)
@@ -71,50 +67,6 @@ def small_multiples(panel: Panel, score: str, intervals: bool) -> Figure:
     more = f"Grey: the other rows. Dotted: {panel.chance_name(score)}. Shaded: training lengths."
     explain_marks(figure, panel.series, intervals, more)
     return figure
-
-
-def heat_map(panel: Panel, score: str) -> Figure:
-    metric, lengths = METRICS[score], panel.lengths
-    labels = [fill(series.paper_label, 50) + unsolved_flag(series) for series in panel.series]
-    values = [
-        [means_of(s, score).get(length, math.nan) for length in lengths] for s in panel.series
-    ]
-    longest = max(len(line) for label in labels for line in label.splitlines())
-    height = 0.2 * len(labels) * max(label.count("\n") + 1 for label in labels) + 1.1
-    width = 0.52 * min(len(lengths), _MOST_NUMBERED_COLUMNS) + 0.065 * longest + 1.3
-    figure = Figure((max(4, width), min(height, 300)), layout="constrained")
-    axes, (least, most) = figure.subplots(), metric.bounds
-    image = axes.imshow(
-        values,
-        cmap="Blues" if metric.higher_is_better else "Blues_r",
-        aspect="auto",
-        vmin=least if math.isfinite(most) else None,
-        vmax=most if math.isfinite(most) else None,
-    )
-    shades = image.to_rgba(np.array(values))
-    columns = range(0, len(lengths), math.ceil(len(lengths) / _MOST_NUMBERED_COLUMNS))
-    axes.set_xticks(columns, [str(lengths[column]) for column in columns], size=8)
-    axes.set_yticks(range(len(labels)), labels, size=8)
-    for row, (series, tick) in enumerate(zip(panel.series, axes.get_yticklabels(), strict=True)):
-        tick.set_fontweight("bold" if series.stands_out else "normal")
-        for column, value in enumerate(values[row] if columns.step == 1 else []):
-            if not math.isnan(value):
-                colour = "white" if shades[row, column, :3].sum() < 1.6 else "black"
-                text = number(value, metric)
-                axes.text(column, row, text, ha="center", va="center", size=7, color=colour)
-    axes.axvline(lengths.index(panel.train_length) + 0.5, color="black", linewidth=0.8)
-    axes.set(title=fill(panel.title, 45), xlabel="length (training ends at the line)")
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
-    figure.colorbar(image, label=f"mean {metric.title}", aspect=30)
-    if any(series.unsolved_seeds for series in panel.series):
-        figure.supxlabel("† A seed did not learn the task.", size=7)
-    return figure
-
-
-def means_of(series: Series, score: str) -> dict[int, float]:
-    found = {length: series.scores(score, length) for length in sorted(series.counted)}
-    return {length: fmean(scores.values()) for length, scores in found.items() if scores}
 
 
 def plot_points(

@@ -95,6 +95,11 @@ class Series:
         values = {seed: getattr(row, score) for seed, row in self.counted.get(length, {}).items()}
         return {seed: value for seed, value in values.items() if value is not None}
 
+    def means(self, score: str) -> dict[int, float]:
+        """By length."""
+        found = {length: self.scores(score, length) for length in sorted(self.counted)}
+        return {length: fmean(scores.values()) for length, scores in found.items() if scores}
+
     def examples(self, length: int, seeds: list[int]) -> int:
         """How many of the test's examples all of these seeds were scored on."""
         return min(self.counted[length][seed].examples for seed in seeds)

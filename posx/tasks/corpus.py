@@ -107,8 +107,12 @@ def _listed(root: Path, library: bool) -> list[str]:
     def fail(error: OSError) -> None:
         raise error
 
-    found = []
-    for folder, inner, names in os.walk(root, onerror=fail):
+    found, seen = [], set()
+    for folder, inner, names in os.walk(root, onerror=fail, followlinks=not library):
+        if (real := Path(folder).resolve()) in seen:  # a link may lead back up
+            inner.clear()
+            continue
+        seen.add(real)
         left_out = {"__pycache__", *(_NOT_THE_LIBRARY if library else ())}
         inner[:] = [name for name in inner if name not in left_out and not name.startswith(".")]
         if library:  # without the files that describe this machine's build

@@ -38,13 +38,13 @@ class MQAR(KeyValueTask):
     def curriculum(
         self, length: int, random: Stream, train_length: int
     ) -> tuple[Integers, Integers]:
-        """Half of an example is queries, so that a short one has few pairs and many targets.
+        """Queries fill half of a long example and most of a short one, which so has few pairs.
 
         Near the training length, every other example has the real layout, and every other one has
         keys that share symbols, so that matching a key's last token is not enough.
         """
         slots = length // self.span
-        pairs = min(slots - slots // 2, self.key_count)
+        pairs = min(max(2, round(slots / 2 * length / train_length)), self.key_count)
         if length < max(self.min_length, _LATE_SHARE * train_length):
             return self._lay_out(self._draw_keys(self.options.keys, pairs, random), length, random)
         easy, real = (

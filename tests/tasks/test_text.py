@@ -92,6 +92,7 @@ def test_the_content_is_in_the_name_and_the_path_is_not(cli, corpus):
     name = posx.train(text()).run[0]
     Path("moved/.git").mkdir(parents=True)
     Path("moved/.git/index").write_text("hidden")
+    Path("moved/loop").symlink_to(".")
     shutil.copy(corpus, "moved/twin.txt")
     shutil.move(corpus, "moved/renamed.txt")
     assert "--set task.path=NEW" in cli("eval", "--lengths", 50, expect=1).err
