@@ -7,7 +7,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 TORCH_INDEX ?=
 CONFIG ?= sweep.yaml
-PUBLISH ?= main text recipe-1 second-recipe wider reproduction record
+PUBLISH ?= main deeper recipe-1 wider text copy-record recall-record reproduction
 
 ifeq ($(VENV),)
 PY := $(PYTHON)
@@ -53,19 +53,14 @@ bench: $(INSTALLED_DEV)
 	$(PY) -m tests.benchmarks $(ARGS)
 
 publish: $(addprefix publish-,$(PUBLISH))
-	$(PY) -m tests.published
 
 # The runs share one folder, so that a run which two tables show is trained once. A run that
-# diverges makes the sweep exit 1, and is published as such. Only main and text use recipe 2.
-publish-%: SWEEP = --config configs/$(if $(filter main recipe-1,$*),sweep,$*).yaml \
-	$(if $(filter main text,$*),,--set recipe=1)
+# diverges makes the sweep exit 1, and is published as such. A stack trains a fifth faster.
 publish-%: $(INSTALLED)
-	$(POSX) sweep $(SWEEP) --out results/publishing --tables-only || test $$? = 1
-	rm -rf results/published/$*
-	$(POSX) report results/publishing $(SWEEP) --out results/published/$* \
-		$(if $(filter main,$*),--baseline rope) >/dev/null
-	cd results/published/$* && rm -r report.html results.json summary.json tables figures/index.txt \
-		figures/*.pdf figures/*-curves.png
+	$(POSX) sweep --config $(firstword $(wildcard configs/published/$*.yaml configs/$*.yaml)) \
+		$(if $(filter deeper wider text,$*),--stack 3) \
+		--out results/publishing --tables-only || test $$? = 1
+	$(PY) -m tests.published $* results/publishing
 
 # Checked every time, and touched only when TORCH or the build that suits the machine has changed.
 $(VENV)/.torch: FORCE

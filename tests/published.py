@@ -1,12 +1,20 @@
-"""Fills the marked blocks of the README and docs/results.md from the published rows, and
-rewrites each published report.md and report.tex.
+"""Writes results/published/, and the tables in the README and docs/results.md.
 
-A block opens with `<!-- published: TABLE FOLDER ARGUMENT... -->`, where TABLE is a function below.
+`python -m tests.published NAME SOURCE...` takes that part's rows from these results folders. With
+no arguments, it only rewrites the tables from the rows that are there.
+
+A table opens with `<!-- published: TABLE FOLDER ARGUMENT... -->`, where TABLE is a function below.
 """
 
 import re
+import shutil
+import sys
+from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 
+import posx
+from posx.config.study import load_study
 from posx.reports import latex, markdown
 from posx.reports.document import Document
 from posx.reports.exchange import read_csv
@@ -21,15 +29,39 @@ _BLOCK = re.compile(r"(<!-- published: (\w+) ([\w -]+) -->\n).*?(<!-- end -->)",
 _THEIR_UNIQUE_COPY = {(51, 100): 0.999, (101, 150): 0.987}
 
 
+# The figures that the pages show, and which rows each has.
+_FIGURES = {
+    "main": ("overview", ["variant=plain", "train_length=64"]),
+    "text": ("text-64-loss_by_position", []),
+}
+
+
+def config_of(name):
+    own = ROOT / "configs" / "published" / f"{name}.yaml"
+    return own if own.exists() else ROOT / "configs" / f"{name}.yaml"
+
+
+def publish(name, *sources):
+    folder, config = PUBLISHED / name, config_of(name)
+    with TemporaryDirectory() as scratch:
+        posx.report(*sources, config=config, out=scratch, figures=False)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        shutil.copy(Path(scratch, "results.csv"), folder)
+    if name in _FIGURES:
+        stem, where = _FIGURES[name]
+        figure = posx.figures(*sources, config=config, where=where)[stem]
+        figure.savefig(folder / f"{stem}.png", dpi=150)
+
+
 def document(name):
     return Document(read_csv(PUBLISHED / name / "results.csv"))
 
 
 def reports(name):
     """What the folder's report.md and report.tex should hold."""
-    report = document(name)
-    report.baseline = "rope" if name == "main" else None
-    folder = PUBLISHED / name
+    report, folder, look = document(name), PUBLISHED / name, load_study(config_of(name)).report
+    report.baseline = look and look.baseline
     return {
         folder / "report.md": markdown.render(report),
         folder / "report.tex": latex.render(report),
@@ -101,6 +133,8 @@ def filled(page):
 
 
 if __name__ == "__main__":
+    if sys.argv[1:]:
+        publish(*sys.argv[1:])
     for folder in PUBLISHED.iterdir():
         for path, text in reports(folder.name).items():
             path.write_text(text, "utf-8")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import ROOT
+from tests.published import PUBLISHED, config_of
 
 PLAIN = "install --quiet torch==2.13.0"
 CU126 = f"{PLAIN} --index-url https://download.pytorch.org/whl/cu126"
@@ -125,8 +126,9 @@ def test_the_gpu_tests_need_only_the_plain_install_and_no_venv_needs_none():
     assert run("make test-gpu")[1] == [PLAIN, POSX]
 
 
-def test_published_tables_are_recipe_1s():
-    commands = [
-        line for line in run("make -n publish-main VENV=")[0].splitlines() if "posx" in line
-    ]
-    assert len(commands) == 2 and all("--set recipe=1" in line for line in commands)
+def test_each_published_part_is_made_from_its_own_config():
+    shutil.copytree(ROOT / "configs", "configs")
+    commands = run("make -n publish VENV=")[0]
+    for folder in PUBLISHED.iterdir():
+        assert f"--config {config_of(folder.name).relative_to(ROOT)} " in commands
+        assert f"tests.published {folder.name} " in commands

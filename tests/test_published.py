@@ -8,6 +8,7 @@ from tests.helpers import ROOT, SIX
 from tests.published import (
     PAGES,
     PUBLISHED,
+    config_of,
     document,
     filled,
     mean_over_strings,
@@ -15,7 +16,6 @@ from tests.published import (
     reports,
 )
 
-CONFIGS = {"main": "sweep", "recipe-1": "sweep"}  # the others have their folder's name
 NAMES = sorted(path.name for path in PUBLISHED.iterdir())
 
 
@@ -28,8 +28,7 @@ def test_the_published_tables_are_those_of_the_rows(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_published_rows_are_all_that_the_committed_config_asks_for(name):
     rows = document(name).rows
-    (recipe,) = {row.recipe for row in rows}
-    study = load_study(ROOT / "configs" / f"{CONFIGS.get(name, name)}.yaml", {"recipe": recipe})
+    study = load_study(config_of(name))
     asked = {(job.name, r.variant, r.length): r for job in plan(study.cells) for r in job.requests}
     examples = {(row.run, row.scored_as, row.length): row.examples for row in rows}
     assert examples.keys() == asked.keys()

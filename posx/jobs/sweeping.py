@@ -4,9 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from posx import devices
-from posx.config.study import (
-    Study,
-)
+from posx.config.study import Study
 from posx.errors import FileError, InputError
 from posx.jobs import preflight, slurm, state
 from posx.jobs.commands import Outcome

@@ -19,7 +19,23 @@ class Addition(Task):
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         n = length // 3 - 1
-        first, second = random.integers(10, n), random.integers(10, n)
+        return self._lay_out(random.integers(10, n), random.integers(10, n), length)
+
+    def curriculum(
+        self, length: int, random: Stream, train_length: int
+    ) -> tuple[Integers, Integers]:
+        """Half of the numbers are rich in zeros.
+
+        Otherwise neither digit alone says anything of the sum's, so finding one earns nothing.
+        """
+        n = length // 3 - 1
+        first, second = (
+            random.integers(10, n) * (random.uniform(n) < 2 * random.uniform(1)) for _ in range(2)
+        )
+        return self._lay_out(first, second, length)
+
+    def _lay_out(self, first: Integers, second: Integers, length: int) -> tuple[Integers, Integers]:
+        n = first.shape[1]
         sums = np.pad(first + second, ((0, 0), (0, 1)))
         # A carry leaves a column if the nearest one at or below it that is not 9 overflows.
         deciding = np.maximum.accumulate(np.where(sums != 9, np.arange(n + 1), 0), axis=1)

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 from pydantic import Field
 
@@ -8,7 +10,6 @@ from posx.tasks.streams import Integers, Stream
 BLANK, COLON, ASK, SEP = range(4)
 FIRST_SYMBOL = 4
 _PAIR = 5  # tokens, and a blank follows each pair
-_FEW_SYMBOLS = 4
 
 
 class MQMTAR(Task):
@@ -30,31 +31,38 @@ class MQMTAR(Task):
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         queries = self.options.queries
-        keys = self._keys(self.options.vocab, _pairs(length, queries), random)
-        return self._lay_out(keys, queries, length, random)
+        pairs = self._draw(self.options.vocab, _pairs(length, queries), random)
+        return self._lay_out(pairs, queries, length, random)
 
     def curriculum(
         self, length: int, random: Stream, train_length: int
     ) -> tuple[Integers, Integers]:
-        """Short examples ask less. In half of the long ones, the keys share their symbols."""
-        vocab, queries = self.options.vocab, max(1, min(self.options.queries, (length - 8) // 10))
-        pairs = min(_pairs(length, queries), vocab**2)
-        keys, few = self._keys(vocab, pairs, random), min(vocab, max(_FEW_SYMBOLS, pairs))
-        if length >= 0.75 * train_length:
-            symbols = random.distinct(vocab, few)[:, None]
-            alike = np.take_along_axis(symbols, self._keys(few, pairs, random), axis=2)
-            keys = np.where(random.uniform(1)[..., None] < 0.5, alike, keys)
-        return self._lay_out(keys, queries, length, random)
+        """Short examples ask less. Most long ones have pairs that are hard to tell apart.
 
-    def _keys(self, symbols: int, pairs: int, random: Stream) -> Integers:
-        """[B, pairs, 2], all distinct."""
-        return np.stack(np.divmod(random.distinct(symbols**2, pairs), symbols), axis=2)
+        Among a handful of ordinary pairs, any one token tells them apart. Among thousands, only
+        a whole key does, and a value can look like one.
+        """
+        vocab, queries = self.options.vocab, max(1, min(self.options.queries, (length - 8) // 10))
+        count = min(_pairs(length, queries), vocab**2)
+        usual, few = self._draw(vocab, count, random), min(vocab, math.isqrt(count) + 2)
+        symbols = random.distinct(vocab, few)[:, None]
+        alike = np.take_along_axis(symbols, self._draw(few, count, random), axis=2)
+        first, second = np.divmod(random.distinct(max(vocab, count), count), vocab)
+        shared = (first + random.integers(vocab, 1)) % vocab
+        same_first = np.dstack([shared, second, usual[..., 2:]])
+        kinds = [usual, alike, same_first, same_first[..., [1, 0, 2, 3]]]
+        pairs = np.choose(random.integers(len(kinds), 1)[..., None], kinds)
+        return self._lay_out(pairs, queries, length, random)
+
+    def _draw(self, symbols: int, pairs: int, random: Stream) -> Integers:
+        """[B, pairs, 4]: a key, which no other pair has, and then its value."""
+        keys = np.stack(np.divmod(random.distinct(symbols**2, pairs), symbols), axis=2)
+        return np.dstack([keys, random.integers(symbols, 2 * pairs).reshape(keys.shape)])
 
     def _lay_out(
         self, symbols: Integers, queries: int, length: int, random: Stream
     ) -> tuple[Integers, Integers]:
-        keys, (count, pairs, _) = FIRST_SYMBOL + symbols, symbols.shape
-        values = FIRST_SYMBOL + random.integers(self.options.vocab, 2 * pairs).reshape(keys.shape)
+        (keys, values), (count, pairs, _) = np.dsplit(FIRST_SYMBOL + symbols, 2), symbols.shape
         context, rows = length - 5 * queries, np.arange(count)[:, None]
         # Place each pair and its blank as if they were one token, then make room for the rest.
         starts = np.sort(random.distinct(context - _PAIR * pairs, pairs), axis=1)

@@ -65,7 +65,7 @@ def test_files_that_posx_did_not_write_are_kept(cli):
 
 
 def test_a_released_folders_reports_and_figures_are_rewritten(cli):
-    shutil.copytree(ROOT / "results/published/record", "results")
+    shutil.copytree(ROOT / "tests/data/release-0.1.0/record", "results")
     figure = Path("results/figures/copy-64-exact_match.png")
     figure.write_bytes(b"old")
     assert "left as it is" not in cli("report").err

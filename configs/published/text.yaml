@@ -1,0 +1,8 @@
+# text.yaml on 3 seeds, with the control and the hybrid
+# yaml-language-server: $schema=../posx.schema.json
+recipe: 2
+task: text
+eval: {lengths: [64, 128, 256, 512, 1024]}
+grid:
+  seed: [0, 1, 2]
+  encoding: [sinusoidal, learned, shaw, t5, rope, alibi, nope, {name: rope, window: 8, layers: [0]}]
