@@ -37,7 +37,7 @@ class MQMTAR(Task):
     def curriculum(
         self, length: int, random: Stream, train_length: int
     ) -> tuple[Integers, Integers]:
-        """Short examples ask less. Most long ones have pairs that are hard to tell apart.
+        """Short examples ask less, and three in four have pairs that are hard to tell apart.
 
         Among a handful of ordinary pairs, any one token tells them apart. Among thousands, only
         a whole key does, and a value can look like one.
