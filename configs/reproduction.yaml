@@ -1,5 +1,5 @@
 # Unique copy with learned positions and a random offset, after lacoco-lab/length_generalization
-# A string of n symbols takes 2n + 2 tokens. docs/results.md lists how the set-ups differ.
+# A string of n symbols takes 2n + 2 tokens. docs/records.md lists how the set-ups differ.
 # yaml-language-server: $schema=./posx.schema.json
 recipe: 1  # it was tuned on this one
 encoding: {name: learned, random_offset: 304, init_std: 0.02}

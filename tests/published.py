@@ -1,4 +1,4 @@
-"""Writes results/published/, and the tables in the README and docs/results.md.
+"""Writes results/published/, and the tables in the README and the docs.
 
 `python -m tests.published NAME SOURCE...` takes that part's rows from these results folders. With
 no arguments, it only rewrites the tables from the rows that are there.
@@ -23,7 +23,7 @@ from posx.tasks.metrics import METRICS
 from tests.helpers import ROOT
 
 PUBLISHED = ROOT / "results" / "published"
-PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md"]
+PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "records.md"]
 _BLOCK = re.compile(r"(<!-- published: (\w+) ([\w -]+) -->\n).*?(<!-- end -->)", re.S)
 # Exact match by string length, from the logs committed in lacoco-lab/length_generalization.
 _THEIR_UNIQUE_COPY = {(51, 100): 0.999, (101, 150): 0.987}

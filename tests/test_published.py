@@ -55,12 +55,17 @@ def test_the_reproduction_reaches_its_target():
     assert fmean(mean_over_strings(series, seed, 101, 150) for seed in series.seeds) >= 0.95
 
 
-def test_the_record_keeps_its_rules_and_reaches_its_target():
-    for config in load_study(ROOT / "configs" / "record.yaml").cells:
-        assert config.train.length <= 64 and config.sizes.max_position < 64
-        assert config.task.name == "copy" and not config.task.options.unique
-        assert config.task.options.vocab <= 64
-    series = only_series("record")
-    scores = series.scores("exact_match", 2048).values()
-    assert len(scores) == 3 and sum(score >= 0.9 for score in scores) >= 2
-    assert max(row.train_seconds for row in series.rows) <= 15 * 60
+def test_the_copy_record_keeps_its_rules_and_reaches_its_target():
+    for config in load_study(config_of("copy-record")).cells:
+        assert (config.train.min_length, config.train.length) == (2 * 32 + 2, 2 * 64 + 2)
+        task = config.task.options
+        assert (task.vocab, task.unique, task.end_token) == (32, False, True)
+    assert record("copy-record", 2 * 4096 + 2) >= 0.95
+
+
+def record(name, length):
+    """The mean exact match, having checked the rules that both records share."""
+    series = only_series(name)
+    assert len(series.seeds) == 3 and max(series.seeds) < 100
+    assert all(row.examples >= 256 and row.train_seconds <= 15 * 60 for row in series.rows)
+    return fmean(series.scores("exact_match", length).values())
