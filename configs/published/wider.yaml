@@ -1,0 +1,48 @@
+# The other encodings on copy and recall, and the six on the other tasks, on 3 seeds
+# yaml-language-server: $schema=../posx.schema.json
+recipe: 2
+x-seeds: &seeds [0, 1, 2]
+x-six: &six [sinusoidal, learned, shaw, t5, rope, alibi]
+eval: {lengths: [64, 128, 256, 512]}
+grid:
+  # The main table's model, so that these rows can stand beside it.
+  - seed: *seeds
+    task: [copy, recall]
+    encoding:
+      - xl
+      - binary
+      - nape
+      - hard_alibi
+      - fire
+      - fox
+      - conv
+      - kerple
+      - stick_breaking
+      - cope
+      - pope
+      - path
+      - {name: rope, fraction: 0.5}
+      - {name: rope, proportion: 0.75}
+      - {name: rope, window: 8, layers: [0]}
+  - seed: *seeds
+    task: [copy, recall]
+    encoding: learned
+    eval.extend: [[clamp, interpolate]]
+  # The other tasks need 4 layers. Keys of one token are easier, and 512 fill the longest test.
+  - seed: *seeds
+    task: [reverse, flipflop, mqar, {name: mqar, key_tokens: 1, keys: 512}]
+    encoding: *six
+    model.layers: 4
+  # These also need shorter examples, or easier options than their defaults.
+  - seed: *seeds
+    task: [{name: zoology, vocab: 256}, {name: mqmtar, queries: 1}]
+    encoding: *six
+    model.layers: 4
+    train.length: 32
+    eval.lengths: [[32, 64, 128, 256]]
+  - seed: *seeds
+    task: [{name: sort, vocab: 10}, addition, parity]
+    encoding: *six
+    model.layers: 4
+    train.length: 16
+    eval.lengths: [[16, 32, 64, 128]]
