@@ -4,7 +4,7 @@ import pytest
 
 from posx.config.study import load_study
 from posx.jobs.plan import plan
-from tests.helpers import ROOT, SIX
+from tests.helpers import SIX
 from tests.published import (
     PAGES,
     PUBLISHED,
