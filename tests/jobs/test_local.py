@@ -143,7 +143,7 @@ def test_a_failure_costs_only_its_own_run_and_a_rerun_does_only_that(cli):
     assert snapshot() == before
     reply = cli(*SWEEP, "--workers", 1, "--json", expect=1)
     assert [row["status"] for row in reply.json].count("ok") == 8
-    trained = {line.split(":")[0] for line in reply.err.splitlines() if "step 6/6" in line}
+    trained = {line.split()[0] for line in reply.err.splitlines() if "step 6/6" in line}
     assert trained == {states[1]["run"], states[3]["run"]}
 
 

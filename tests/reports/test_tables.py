@@ -18,7 +18,7 @@ def test_each_seed_is_visible_and_unsolved_ones_are_kept_apart(cli, add_run):
     assert "| rope † | 0.667 [0.00, 1.00] | 0.633 [0.00, 1.00] | 2/3 | - |" in text
     assert "| rope, solved seeds | 1.000 [0.98, 1.00] | 0.950 [0.31, 1.00] | 2/2 | 128 |" in text
     assert "| rope, seed 0 † | 0.000 | 0.000 |" in text and "| chance | 0.016 | 0.016 |" in text
-    assert "3 seeds can miss an outcome that 63%" in text
+    assert "3 seeds can easily miss a common outcome" in text
     assert text == Path("results/report.md").read_text()
 
 

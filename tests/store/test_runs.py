@@ -36,7 +36,8 @@ def test_a_run_of_format_1_loads_and_scores_alike(cli):
     expected = json.loads(Path("results/logits.json").read_text())
     close(posx.load_run(folder).model(torch.tensor(expected["tokens"])), expected["logits"], 1e-4)
     stored = cli("report", "results/results.csv", "--out", "a", "--json", "--tables-only").json
-    assert cli("report", "--json", "--tables-only").json == stored
+    # Only the run's folder says how many steps it took.
+    assert cli("report", "--json", "--tables-only").json == [{**r, "steps": 300} for r in stored]
     assert name_of(folder / "config.yaml") == folder.name
 
     shutil.rmtree(folder / "scores")
