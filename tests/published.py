@@ -24,7 +24,7 @@ from tests.helpers import ROOT
 
 PUBLISHED = ROOT / "results" / "published"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "records.md"]
-_BLOCK = re.compile(r"(<!-- published: (\w+) ([\w -]+) -->\n).*?(<!-- end -->)", re.S)
+_BLOCK = re.compile(r"(<!-- published: (\w+) ([\w =-]+) -->\n).*?(<!-- end -->)", re.S)
 # Exact match by string length, from the logs committed in lacoco-lab/length_generalization.
 _THEIR_UNIQUE_COPY = {(51, 100): 0.999, (101, 150): 0.987}
 
@@ -81,12 +81,21 @@ def mean_over_strings(series, seed, shortest, longest):
 
 
 def means(name, score, *choices):
-    """Tasks side by side: the seeds solved, and the mean score. `choices` are lengths and tasks."""
+    """Tasks side by side: the seeds solved, and the mean score.
+
+    `choices` are lengths, tasks, and `column=value` for the rows to keep.
+    """
     lengths = [int(word) for word in choices if word.isdigit()]
-    tasks = [word for word in choices if not word.isdigit()]
-    panels = [p for p in document(name).panels if not tasks or p.rows[0].task in tasks]
+    tasks = [word for word in choices if word.isalpha()]
+    wanted = [word.split("=") for word in choices if "=" in word]
+    kept = [
+        row
+        for row in document(name).rows
+        if row.task in (tasks or [row.task])
+        and all(str(getattr(row, column)) == value for column, value in wanted)
+    ]
     header, rows = ["encoding"], {}
-    for panel in panels:
+    for panel in Document(kept).panels:
         header += [f"{panel.task}: solved", *(f"at {length}" for length in lengths)]
         for series in panel.series:
             found = [series.estimate(score, length) for length in lengths]
@@ -96,6 +105,20 @@ def means(name, score, *choices):
                 *(number(x.mean, METRICS[score]) if x else NOTHING for x in found),
             ]
     return _markdown(header, rows.values())
+
+
+def by_task(name, *tasks):
+    """Exact match at twice the training length, with a row for each task."""
+    panels = [panel for panel in document(name).panels if panel.rows[0].task in tasks]
+    rows = []
+    for panel in sorted(panels, key=lambda panel: tasks.index(panel.rows[0].task)):
+        trained = panel.rows[0].train_length
+        cells = [
+            number(series.estimate("exact_match", 2 * trained).mean) + unsolved_flag(series)
+            for series in panel.series
+        ]
+        rows.append([panel.task, trained, *cells])
+    return _markdown(["task", "trained at", *(series.label for series in panels[0].series)], rows)
 
 
 def seeds(name, *lengths):
@@ -125,7 +148,7 @@ def _markdown(header, rows):
 
 
 def filled(page):
-    tables = {table.__name__: table for table in (means, seeds, beside_theirs)}
+    tables = {table.__name__: table for table in (means, by_task, seeds, beside_theirs)}
     return _BLOCK.sub(
         lambda match: match[1] + tables[match[2]](*match[3].split()) + match[4],
         page.read_text("utf-8"),

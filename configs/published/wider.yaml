@@ -28,14 +28,9 @@ grid:
     task: [copy, recall]
     encoding: learned
     eval.extend: [[clamp, interpolate]]
-  # The other tasks need 4 layers. Keys of one token are easier, and 512 fill the longest test.
+  # The other tasks need 4 layers, and some need easier options than their defaults.
   - seed: *seeds
-    task: [reverse, flipflop, mqar, {name: mqar, key_tokens: 1, keys: 512}]
-    encoding: *six
-    model.layers: 4
-  # These also need shorter examples, or easier options than their defaults.
-  - seed: *seeds
-    task: [{name: zoology, vocab: 256}, {name: mqmtar, queries: 1}]
+    task: [reverse, flipflop, mqar, {name: zoology, vocab: 256}, {name: mqmtar, queries: 1}]
     encoding: *six
     model.layers: 4
     train.length: 32
