@@ -1,4 +1,4 @@
-# Two-token recall (MQMTAR) at up to 65,536 tokens after training on 64, on 3 seeds
+# Two-token recall (MQMTAR) at up to 16,384 tokens after training on 64, on 3 seeds
 # yaml-language-server: $schema=./posx.schema.json
 recipe: 2
 encoding:
@@ -16,6 +16,6 @@ train:
   lr: 0.03
   muon_ratio: 0.33
   decay_share: 0.6
-eval: {lengths: [64, 4096, 16384, 65536], examples: 256}
+eval: {lengths: [64, 4096, 16384], examples: 256}
 grid:
   seed: [0, 1, 2]

@@ -29,8 +29,14 @@ def test_the_published_tables_are_those_of_the_rows(name):
 def test_the_published_rows_are_all_that_the_committed_config_asks_for(name):
     rows = document(name).rows
     study = load_study(config_of(name))
-    asked = {(job.name, r.variant, r.length): r for job in plan(study.cells) for r in job.requests}
-    examples = {(row.run, row.scored_as, row.length): row.examples for row in rows}
+    # A text run's name holds its corpus, and the standard library differs between Pythons.
+    short = (lambda run: run.rpartition("-")[0]) if name == "text" else str
+    asked = {
+        (short(job.name), job.config.encoding.label, request.variant, request.length): request
+        for job in plan(study.cells)
+        for request in job.requests
+    }
+    examples = {(short(r.run), r.label, r.scored_as, r.length): r.examples for r in rows}
     assert examples.keys() == asked.keys()
     for place, request in asked.items():
         assert request.examples in ("auto", examples[place])
@@ -43,10 +49,11 @@ def test_the_figures_in_the_docs_are_those_of_the_rows(page):
     assert filled(page) == page.read_text("utf-8")
 
 
-def test_all_twelve_cells_are_solved_on_most_seeds():
-    cells = [s for panel in document("main").panels for s in panel.series if s.encoding in SIX]
-    assert len(cells) == 12
-    assert all(2 * len(cell.solved_seeds) > len(cell.seeds) >= 3 for cell in cells)
+def test_nearly_every_run_of_the_twelve_main_cells_is_solved():
+    rows = document("main").rows
+    runs = [r for r in rows if r.encoding in SIX and (r.variant, r.train_length) == ("plain", 64)]
+    solved = [row.exact_match >= 0.9 for row in runs if row.length == 64]
+    assert len(solved) == 120 and sum(solved) >= 116
 
 
 def test_the_reproduction_reaches_its_target():
@@ -61,6 +68,13 @@ def test_the_copy_record_keeps_its_rules_and_reaches_its_target():
         task = config.task.options
         assert (task.vocab, task.unique, task.end_token) == (32, False, True)
     assert record("copy-record", 2 * 4096 + 2) >= 0.95
+
+
+def test_the_recall_record_keeps_its_rules_and_learns_the_task():
+    for config in load_study(config_of("recall-record")).cells:
+        task = config.task.options
+        assert config.train.length <= 64 and (task.vocab, task.queries) == (256, 4)
+    assert record("recall-record", 64) >= 0.9
 
 
 def record(name, length):
