@@ -30,8 +30,14 @@ grid:
     eval.extend: [[clamp, interpolate]]
   # The other tasks need 4 layers, and some need easier options than their defaults.
   - seed: *seeds
-    task: [{name: zoology, vocab: 256}]
+    task: [flipflop, mqar, {name: zoology, vocab: 256}, {name: mqmtar, queries: 1}]
     encoding: *six
     model.layers: 4
     train.length: 32
     eval.lengths: [[32, 64, 128, 256]]
+  - seed: *seeds
+    task: [reverse, {name: sort, vocab: 10}, addition, parity]
+    encoding: *six
+    model.layers: 4
+    train.length: 16
+    eval.lengths: [[16, 32, 64, 128]]
