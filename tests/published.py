@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 import posx
 from posx.config.study import load_study
-from posx.reports import latex, markdown
+from posx.reports import latex, markdown, selection
 from posx.reports.document import Document
 from posx.reports.exchange import read_csv
 from posx.reports.tables import NOTHING, number, unsolved_flag
@@ -83,17 +83,14 @@ def mean_over_strings(series, seed, shortest, longest):
 def means(name, score, *choices):
     """Tasks side by side: the seeds solved, and the mean score.
 
-    `choices` are lengths, tasks, and `column=value` for the rows to keep.
+    `choices` are lengths, tasks, and conditions as `--where` takes them.
     """
     lengths = [int(word) for word in choices if word.isdigit()]
     tasks = [word for word in choices if word.isalpha()]
-    wanted = [word.split("=") for word in choices if "=" in word]
-    kept = [
-        row
-        for row in document(name).rows
-        if row.task in (tasks or [row.task])
-        and all(str(getattr(row, column)) == value for column, value in wanted)
-    ]
+    conditions = [word for word in choices if "=" in word]
+    if tasks:
+        conditions.append(f"task={','.join(tasks)}")
+    kept = selection.where(document(name).rows, conditions)
     header, rows = ["encoding"], {}
     for panel in Document(kept).panels:
         header += [f"{panel.task}: solved", *(f"at {length}" for length in lengths)]
