@@ -79,6 +79,8 @@ def test_the_recall_record_keeps_its_rules_and_learns_the_task():
 
 def record(name, length):
     """The mean exact match, having checked the rules that both records share."""
+    for config in load_study(config_of(name)).cells:
+        assert config.sizes.max_position < config.train.length
     series = only_series(name)
     assert len(series.seeds) == 3 and max(series.seeds) < 100
     assert all(row.examples >= 256 and row.train_seconds <= 15 * 60 for row in series.rows)
