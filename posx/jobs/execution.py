@@ -21,7 +21,7 @@ from posx.jobs.training_run import TrainingRun
 from posx.store.folders import Results, RunFolder
 from posx.store.records import Score
 from posx.store.runs import open_run
-from posx.training.cost import forward_operations, scoring_operations
+from posx.training.cost import example_operations, scoring_operations
 from posx.training.scoring import score
 
 
@@ -115,12 +115,12 @@ class Executor:
         model = open_run(claim.folder, job.config, self.device).model
         # Progress is counted in operations, so that the time left is believable.
         costs = [scoring_operations(job.config, request) for request in missing]
-        per_example = {r.length: forward_operations(job.config, 1, r.length) for r in missing}
 
         def report(request: ScoreRequest, before: float, examples: float) -> None:
             if examples < request.most_examples:
                 self.stop.check()
-            done, text = before + examples * per_example[request.length], f"length {request.length}"
+            done = before + examples * example_operations(job.config, request)
+            text = f"length {request.length}"
             self.listener(Event("scoring", record.name, text, done, sum(costs)))
 
         with devices.using_threads(self.threads):

@@ -1,10 +1,15 @@
 """What a run will cost in time and memory, to within a small factor."""
 
 from collections.abc import Iterable
+from functools import cache
+from typing import Any
 
+from posx.config.components import Component
 from posx.config.requests import ScoreRequest
 from posx.config.resolved import Config
 from posx.encodings.base import REWRITING_HOOKS, common_option
+from posx.tasks.base import UNSCORED
+from posx.tasks.streams import Stream
 from posx.training.scoring import rounds
 
 PROCESS_BYTES = 400_000_000  # Python and torch, before any model
@@ -15,23 +20,55 @@ _FLOAT = 4
 _WEIGHT_HOOKS = ("score", "value", *REWRITING_HOOKS)
 
 
-def forward_operations(config: Config, examples: float, length: int) -> float:
-    model, vocab = config.model, config.build_task().vocab_size
-    layer = (4 + 2 * model.ff_ratio) * model.width + length
-    return 2 * examples * length * model.width * (model.layers * layer + vocab)
-
-
 def step_operations(config: Config) -> float:
     """Forward, backward and the optimiser."""
     model, train = config.model, config.train
     # Three rounds of three products, for each of a layer's six matrices.
     muon = 6 * (16 + 4 * model.ff_ratio) * model.width**3 if train.optimizer == "muon" else 0
-    return 3 * forward_operations(config, train.batch_size, train.length) + model.layers * muon
+    layer = (4 + 2 * model.ff_ratio) * model.width + train.length
+    per_token = 2 * model.width * (model.layers * layer + config.build_task().vocab_size)
+    return 3 * train.batch_size * train.length * per_token + model.layers * muon
+
+
+def example_operations(config: Config, request: ScoreRequest) -> float:
+    """To score one example. The last layer needs queries only where there are targets."""
+    model, length = config.model, request.length
+    queries = [length] * (model.layers - 1) + [_scored_tail(config, request)]
+    total: float = queries[-1] * config.build_task().vocab_size
+    for layer, count in enumerate(queries):
+        mean_keys = min(length - count / 2, _window(config, layer) or length)
+        total += 2 * length * model.width
+        total += count * ((2 + 2 * model.ff_ratio) * model.width + 2 * mean_keys)
+    return 2 * model.width * total
+
+
+def _window(config: Config, layer: int) -> int | None:
+    def applies(member: Component) -> bool:
+        return layer in (common_option(member.options, "layers") or [layer])
+
+    members = [config.encoding, *config.encoding.parts] if applies(config.encoding) else []
+    windows = (common_option(member.options, "window") for member in members if applies(member))
+    return min(filter(None, windows), default=None)
+
+
+def _scored_tail(config: Config, request: ScoreRequest) -> int:
+    """The tokens from the first target on, or all of them if finding out could fail."""
+    if config.task.plugin or config.task.reads_data:
+        return request.length
+    task = config.build_task(request.task)
+    return _sampled_tail(type(task), task.options.model_dump_json(), request.length)
+
+
+@cache
+def _sampled_tail(kind: Any, options: str, length: int) -> int:
+    task = kind(kind.Options.model_validate_json(options))
+    targets = task.generate(length, Stream("estimate", count=1))[1][0]
+    return length - int((targets != UNSCORED).argmax())
 
 
 def scoring_operations(config: Config, request: ScoreRequest) -> float:
     """At most, since a test may end early."""
-    return forward_operations(config, rounds(config, request)[-1].stop, request.length)
+    return rounds(config, request)[-1].stop * example_operations(config, request)
 
 
 def core_seconds(
@@ -67,7 +104,7 @@ def training_bytes(config: Config, stacked: bool = False) -> dict[str, int]:
     members = [encoding, *encoding.parts]
     hooks = {hook for part in members for hook in _WEIGHT_HOOKS if part.has(hook)}
     rewritten = hooks & {*REWRITING_HOOKS} or any(
-        common_option(m.options, "entmax") for m in members
+        common_option(m.options, key) for m in members for key in ("entmax", "logit_noise")
     )
     if stacked or hooks or rewritten:
         # The backward pass keeps every block's bias, and for a trained bias its weights too.

@@ -8,12 +8,17 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import posx
 from posx.config.study import load_study
+from posx.model.building import new_model
+from posx.model.pace import pacing
 from posx.store.folders import RunFolder
 from posx.store.writer import locked
 from posx.training import cost
+from posx.training.batches import held_out_batch
 from tests.helpers import (
     checkpoints,
     interrupt_at,
@@ -142,6 +147,20 @@ def test_the_estimate_of_memory_is_within_a_factor_of_two_of_the_real_peak(setti
         json.dumps(config),
     )
     assert 0.5 < cost.peak_bytes(load_study(config).cells[0], []) / int(grown) < 2
+
+
+@pytest.mark.parametrize("task", ["copy", "recall"])
+@pytest.mark.parametrize("window", [None, 64])
+def test_the_estimate_of_scoring_is_near_the_operations_that_torch_counts(task, window):
+    local = {"name": "rope", "window": window, "layers": [0]}
+    encoding = {"name": "mix", "parts": ["sinusoidal", local]}
+    (config,) = load_study({"recipe": 2, "task": task, "encoding": encoding}).cells
+    batch = held_out_batch(config, config.build_task(), 2048, ("test", 0), 1)
+    # The counter can't see into the CPU's fused kernel.
+    with FlopCounterMode(display=False) as counter, pacing(fused=False), torch.no_grad():
+        new_model(config)(batch.tokens, last=batch.targets.shape[1], block_size=16)
+    estimate = cost.example_operations(config, config.plain_request(2048))
+    assert estimate == pytest.approx(counter.get_total_flops(), rel=0.15)
 
 
 def test_a_dry_run_estimates_only_what_is_left(cli, swept):
