@@ -9,6 +9,8 @@ from posx import limits
 from posx.encodings.base import Encoding, Sizes
 from posx.errors import OptionError, warn
 
+_CPU_PIECE = 1024  # tokens at a time in scoring, since their windows hold `kernel` copies of each
+
 
 class Conv(Encoding):
     """Adds a trained causal convolution of the embeddings, so each token holds its last few."""
@@ -47,9 +49,19 @@ class Conv(Encoding):
         return options.kernel * sizes.width**2
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
+        earlier, length = self.options.kernel - 1, x.shape[1]
+        padded = F.pad(x, (0, 0, earlier, 0))
+        if torch.is_grad_enabled() or not x.is_cpu or length <= _CPU_PIECE:
+            return x + self._convolve(padded)
+        starts = range(0, length, _CPU_PIECE)
+        pieces = [self._convolve(padded[:, at : at + _CPU_PIECE + earlier]) for at in starts]
+        return x + torch.cat(pieces, dim=1)
+
+    def _convolve(self, padded: Tensor) -> Tensor:
+        """[B, kernel - 1 + T, D] -> [B, T, D]"""
         # A matrix product, since by default cuDNN rounds a float32 convolution to TF32.
-        kernel, length = self.options.kernel, x.shape[1]
-        padded = F.pad(x, (0, 0, kernel - 1, 0))
+        kernel = self.options.kernel
+        length = padded.shape[1] - kernel + 1
         windows = torch.cat([padded[:, tap : tap + length] for tap in range(kernel)], dim=-1)
         filters = self.filters.flatten(1)
-        return x + F.linear(windows, filters * filters.shape[1] ** -0.5)
+        return F.linear(windows, filters * filters.shape[1] ** -0.5)

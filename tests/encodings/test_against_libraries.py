@@ -56,11 +56,13 @@ def test_fox():
     close(bias_of(fox, inputs), theirs(inputs)[0].tril(), 1e-4)
 
 
-@pytest.mark.parametrize(("kernel", "length"), [(2, LENGTH), (8, LENGTH), (8, 3)])
+@pytest.mark.parametrize(("kernel", "length"), [(2, LENGTH), (8, LENGTH), (8, 3), (8, 2051)])
 def test_conv(kernel, length):
     conv, x = encoding_of({"name": "conv", "kernel": kernel}), torch.randn(2, length, 16)
     theirs = torch.conv1d(x.mT, conv.filters.mT / (16 * kernel) ** 0.5, padding=kernel - 1)
-    close(conv.embed(x, torch.arange(length)), x + theirs.mT[:, :length])
+    for training in (True, False):  # scoring takes a long example in pieces
+        with torch.set_grad_enabled(training):
+            close(conv.embed(x, torch.arange(length)), x + theirs.mT[:, :length])
 
 
 def test_interleaved_rope():
