@@ -91,7 +91,7 @@ def _reading(panel: Panel) -> str:
         seeds = f"{counts[0]} to " * (len(counts) > 1) + counted(counts[-1], "seed")
         lines = [
             f"Entries are the mean and standard deviation over {seeds}.",
-            r"Bold entries beat all others at their length, by 95\% intervals paired by seed.",
+            r"Bold entries beat all plain ones at their length, by 95\% intervals paired by seed.",
         ]
     if any(series.unsolved_seeds for series in panel.series):
         lines.append(f"{_DAGGER}A seed did not learn the task at the training length.")
