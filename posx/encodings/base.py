@@ -110,10 +110,11 @@ class Encoding(nn.Module):
         random_offset: int | None = Field(None, ge=2, le=limits.LENGTH)
         randomized: int | None = Field(None, ge=2, le=limits.LENGTH)
         fixed_log_scale: float | None = Field(None, gt=0, le=1000)
-        # Read these three with `common_option`.
+        # Read these four with `common_option`.
         window: int | None = Field(None, ge=1, le=limits.LENGTH)
         layers: Annotated[list[int] | None, BeforeValidator(_read_layers)] = None
         entmax: Annotated[Literal[1.5] | None, BeforeValidator(_read_entmax)] = None  # type: ignore[valid-type]
+        logit_noise: float | None = Field(None, gt=0, le=100)
 
     # What it is. `posx check` tests these claims.
     point: Literal["embedding", "query_key", "score"] | None = None
@@ -142,6 +143,7 @@ class Encoding(nn.Module):
         self.attention_window: int | None = common_option(options, "window")
         self.only_in_layers: list[int] | None = common_option(options, "layers")
         self.uses_entmax = bool(common_option(options, "entmax"))
+        self.logit_noise_std: float = common_option(options, "logit_noise") or 0
         self.options = options
         self.sizes = sizes
         self.extension: Extension | None = None

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -109,6 +110,8 @@ class _Together(Encoding):
         every = [mix, *parts]
         self.attention_window = min(filter(None, (e.attention_window for e in every)), default=None)
         self.uses_entmax = any(e.uses_entmax for e in every)
+        self.logit_noise_std = math.hypot(*(e.logit_noise_std for e in every))
+        self.training = mix.training
         self.log_scale = next((e.log_scale for e in every if e.log_scale is not None), None)
         self.distance_only = all(part.distance_only for part in self._having["score"])
         reaches = [part.constant_past for part in (*self._having["score"], *self._having["value"])]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from posx.config.identity import across_seeds, digest
+from posx.encodings.base import common_option
 from posx.jobs.plan import Job
 from posx.training import cost
 
@@ -14,7 +15,7 @@ def group(jobs: list[Job], size: int) -> list[list[Job]]:
     """Stacks of at most `size`, as even as can be, in the order of their first jobs."""
     alike: dict[str, list[Job]] = defaultdict(list)
     for job in jobs:
-        alike[_shared_settings(job) if size > 1 else job.name].append(job)
+        alike[_shared_settings(job) if size > 1 and not _is_noisy(job) else job.name].append(job)
     stacks = []
     for members in alike.values():
         total, count = len(members), -(-len(members) // size)
@@ -25,6 +26,12 @@ def group(jobs: list[Job], size: int) -> list[list[Job]]:
 def default_size(job: Job, memory_bytes: int) -> int:
     each = sum(cost.training_bytes(job.config, stacked=True).values())
     return max(1, min(_LARGEST, int(_MEMORY_SHARE * memory_bytes / each)))
+
+
+def _is_noisy(job: Job) -> bool:
+    """A stack could not give each run the random numbers that it draws alone."""
+    members = job.config.encoding.members("encoding").values()
+    return any(common_option(member.options, "logit_noise") for member in members)
 
 
 def _shared_settings(job: Job) -> str:

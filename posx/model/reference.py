@@ -44,7 +44,13 @@ def open_block(
 
 def rewrites_attention(encoding: Encoding) -> bool:
     """Whether the weights are anything but a softmax of q.k and a bias."""
-    return encoding.uses_entmax or any(map(encoding.overrides, REWRITING_HOOKS))
+    hooked = any(map(encoding.overrides, REWRITING_HOOKS))
+    return hooked or encoding.uses_entmax or _is_noisy(encoding)
+
+
+def _is_noisy(encoding: Encoding) -> bool:
+    # The mode alone would not do: an encoding that is built to be scored or drawn starts in it.
+    return encoding.logit_noise_std > 0 and encoding.training and torch.is_grad_enabled()
 
 
 def scaled_queries(block: Block, encoding: Encoding) -> Tensor:
@@ -81,6 +87,8 @@ def logits_of(block: Block, encoding: Encoding, causal: bool = True) -> Tensor:
     logits = products * block.q.shape[-1] ** -0.5
     if (bias := encoding.score(block)) is not None:
         logits = logits + bias
+    if _is_noisy(encoding):
+        logits = logits + encoding.logit_noise_std * torch.randn(logits.shape, device=logits.device)
     hidden = hiding_mask(block, encoding) < (0 if causal else -torch.inf)
     logits = logits.masked_fill(hidden, -torch.inf)
     if encoding.overrides("adjust_logits"):

@@ -69,7 +69,7 @@ class Trainer:
         """The next step, on its own batch and at its own rate."""
         batch = self.next_batch()
         rate = torch.tensor(learning_rate(self.config.train, self.step), dtype=torch.float64)
-        # Seeded in case a plug-in draws random numbers, as dropout does.
+        # Seeded for `logit_noise`, and for a plug-in that draws random numbers, as dropout does.
         with seeded("step", self.config.seed, self.step, device=self.device):
             self.loss_sum += self.learn(batch, rate)
         if self.result is not self.model:

@@ -54,6 +54,13 @@ def test_only_seeds_rates_and_weight_decay_share_a_stack():
         assert len({(job.config.seed, job.config.train.clip) for job in stack}) == 1
 
 
+def test_runs_with_logit_noise_train_alone():
+    noisy = {"name": "nope", "logit_noise": 1}
+    for encoding in (noisy, {"name": "mix", "parts": ["rope", noisy]}):
+        jobs = jobs_of(encoding=encoding)
+        assert stacks.group(jobs, 16) == [[job] for job in jobs]
+
+
 def test_a_stack_is_sized_to_memory():
     (small,), (large,) = (jobs_of({"model.width": width}, grid={}) for width in (64, 2048))
     assert stacks.default_size(small, 80 * 10**9) > stacks.default_size(large, 80 * 10**9) > 1

@@ -16,7 +16,7 @@ from posx.model.building import new_model
 from posx.training.batches import held_out_batch, training_batch
 from posx.training.optimizer import _NEWTON_SCHULZ, orthogonalize
 from posx.training.trainer import Trainer
-from tests.helpers import SPECS, close, python, tiny, weights, write_config
+from tests.helpers import SPECS, close, interrupt_at, python, tiny, weights, write_config
 
 CPU = torch.device("cpu")
 
@@ -76,6 +76,53 @@ def test_a_fixed_log_scale_stays_through_training_and_follows_its_formula():
     gain = 0.3 * torch.arange(2, 52).log()[:, None]
     expected = torch.nn.functional.scaled_dot_product_attention(q * gain, k, v, is_causal=True)
     close(posx.attend(q, k, v, run.model.encoding, layer=1), expected)
+
+
+NOISY = {"name": "nope", "logit_noise": 0.5, "layers": [1]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "deviation"),
+    [
+        (NOISY, 0.5),
+        ({"name": "mix", "parts": ["nope", NOISY]}, 0.5),
+        ({"name": "mix", "layers": [1], "logit_noise": 1.2, "parts": [NOISY]}, 1.3),
+    ],
+)
+def test_logit_noise_has_its_deviation_and_only_in_training(spec, deviation):
+    encoding = posx.build_encoding(spec, 2, 1, 2, 32).train()
+    zeros, one_hot = torch.zeros(20_000, 1, 2, 2), torch.eye(2).expand(20_000, 1, 2, 2)
+
+    def gaps(layer):
+        """Between the second query's two logits."""
+        return posx.attend(zeros, zeros, one_hot, encoding, layer)[:, 0, 1].log().diff()
+
+    assert gaps(1).std() == pytest.approx(deviation * 2**0.5, rel=0.03)
+    assert not gaps(0).any()
+    with torch.no_grad():
+        assert not gaps(1).any()
+    encoding.eval()
+    assert not gaps(1).any()
+
+
+def test_logit_noise_follows_the_seed_across_a_stop_and_never_reaches_a_score(cli, monkeypatch):
+    train = ("train", "--config", write_config(tiny(encoding=NOISY)))
+    cli(*train, "--out", "whole")
+    cli(*train, "--out", "quiet", "--set", "encoding.logit_noise=null")
+    with monkeypatch.context() as patch:
+        interrupt_at(patch, 3)
+        cli(*train, expect=130)
+    cli(*train)
+    assert weights("results") == weights("whole")
+
+    noisy, quiet = (posx.load_run(*weights(out), out=out) for out in ("results", "quiet"))
+    assert not torch.equal(noisy.model.head.weight, quiet.model.head.weight)
+    quiet.model.load_state_dict(noisy.model.state_dict())
+    row = cli("eval", "--lengths", 40, "--json").json[-1]
+    batch = held_out_batch(quiet.config, quiet.config.build_task(), 40, ("test", 0), 8)
+    logits = quiet.model(batch.tokens, last=batch.targets.shape[1])
+    loss = torch.nn.functional.cross_entropy(logits.mT, batch.targets)
+    assert row["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
 def test_training_mixes_lengths_and_never_passes_its_own():
