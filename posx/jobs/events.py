@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from textwrap import shorten
 from typing import Literal
+
+_LONGEST_DIFFERENCE = 100  # characters in a progress line; `posx runs` lists them all
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,8 @@ class Event:
 
     @property
     def title(self) -> str:
-        return f"{self.run} ({self.differs})" if self.differs else self.run
+        brief = shorten(self.differs, _LONGEST_DIFFERENCE, placeholder=" ...")
+        return f"{self.run} ({brief})" if brief else self.run
 
 
 Listener = Callable[[Event], None]

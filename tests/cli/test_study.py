@@ -187,3 +187,12 @@ def test_tensorboard_gets_the_stored_curves_once(cli):
     logged = {e.step: make_ndarray(e.tensor_proto).item() for e in events.Tensors("train/loss")}
     assert logged == pytest.approx({point["step"]: point["loss"] for point in stored})
     assert [event.step for event in events.Tensors("exact_match/length_40")] == [3, 6]
+
+
+def test_a_progress_line_cuts_a_long_difference_short(cli):
+    parts = [[{"name": "rope", "window": window}] * 6 for window in (4, 8)]
+    grid = {"encoding": [{"name": "mix", "parts": each} for each in parts]}
+    err = cli("sweep", "--config", write_config(tiny(grid=grid)), "--tables-only").err
+    done = [line for line in err.splitlines() if " ...): done" in line]
+    assert len(done) == 2 and max(map(len, done)) < 200
+    assert min(map(len, posx.runs().differs)) > 200
