@@ -6,6 +6,7 @@ no arguments, it only rewrites the tables from the rows that are there.
 A table opens with `<!-- published: TABLE FOLDER ARGUMENT... -->`, where TABLE is a function below.
 """
 
+import json
 import re
 import shutil
 import sys
@@ -14,6 +15,7 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import posx
+from posx.config.identity import parent_of
 from posx.config.study import load_study
 from posx.reports import latex, markdown, selection
 from posx.reports.document import Document
@@ -68,10 +70,20 @@ def reports(name):
     }
 
 
-def only_series(name):
+def final_series(name):
+    """The one series that no other was trained on from."""
     (panel,) = document(name).panels
-    (series,) = panel.series
+    parents = {
+        parent["run"] for row in panel.rows if (parent := parent_of(json.loads(row.settings)))
+    }
+    (series,) = (series for series in panel.series if series.rows[0].run not in parents)
     return series
+
+
+def training_minutes(name, seed):
+    """Of all its stages."""
+    runs = {row.run: row.train_seconds for row in document(name).rows if row.seed == seed}
+    return sum(runs.values()) / 60
 
 
 def mean_over_strings(series, seed, shortest, longest):
@@ -107,30 +119,30 @@ def means(name, score, *choices):
 def by_task(name, *tasks):
     """Exact match at twice the training length, with a row for each task."""
     panels = [panel for panel in document(name).panels if panel.rows[0].task in tasks]
-    rows = []
+    labels, rows = [series.label for series in panels[0].series], []
     for panel in sorted(panels, key=lambda panel: tasks.index(panel.rows[0].task)):
+        assert [series.label for series in panel.series] == labels
         trained = panel.rows[0].train_length
         cells = [
             number(series.estimate("exact_match", 2 * trained).mean) + unsolved_flag(series)
             for series in panel.series
         ]
         rows.append([panel.task, trained, *cells])
-    return _markdown(["task", "trained at", *(series.label for series in panels[0].series)], rows)
+    return _markdown(["task", "trained at", *labels], rows)
 
 
 def seeds(name, *lengths):
     """Each seed's exact match and training time."""
-    series, rows = only_series(name), []
+    series, rows = final_series(name), []
     for seed in series.seeds:
         scores = [number(series.scores("exact_match", int(length))[seed]) for length in lengths]
-        seconds = next(row.train_seconds for row in series.rows if row.seed == seed)
-        rows.append([seed, *scores, f"{seconds / 60:.1f}"])
+        rows.append([seed, *scores, f"{training_minutes(name, seed):.1f}"])
     header = ["seed", *(f"at {length}" for length in lengths), "minutes of training, one core"]
     return _markdown(header, rows)
 
 
 def beside_theirs(name):
-    series = only_series(name)
+    series = final_series(name)
     rows = []
     for (shortest, longest), theirs in _THEIR_UNIQUE_COPY.items():
         ours = [mean_over_strings(series, seed, shortest, longest) for seed in series.seeds]

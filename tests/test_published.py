@@ -1,7 +1,9 @@
+import json
 from statistics import fmean
 
 import pytest
 
+from posx.config.identity import DATA_KEY, digest, training_settings
 from posx.config.study import load_study
 from posx.jobs.plan import plan
 from tests.helpers import SIX
@@ -11,12 +13,18 @@ from tests.published import (
     config_of,
     document,
     filled,
+    final_series,
     mean_over_strings,
-    only_series,
     reports,
+    training_minutes,
 )
 
 NAMES = sorted(path.name for path in PUBLISHED.iterdir())
+
+
+def trained_as(settings, code):
+    """All that a run's name holds but its corpus, since Python's own library varies."""
+    return digest(training_settings(settings, {**code, DATA_KEY: None}))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -29,14 +37,19 @@ def test_the_published_tables_are_those_of_the_rows(name):
 def test_the_published_rows_are_all_that_the_committed_config_asks_for(name):
     rows = document(name).rows
     study = load_study(config_of(name))
-    # A text run's name holds its corpus, and the standard library differs between Pythons.
-    short = (lambda run: run.rpartition("-")[0]) if name == "text" else str
     asked = {
-        (short(job.name), job.config.encoding.label, request.variant, request.length): request
+        (
+            trained_as(job.config.to_dict(), job.config.code),
+            request.variant,
+            request.length,
+        ): request
         for job in plan(study.cells)
         for request in job.requests
     }
-    examples = {(short(r.run), r.label, r.scored_as, r.length): r.examples for r in rows}
+    examples = {
+        (trained_as(json.loads(r.settings), json.loads(r.code)), r.scored_as, r.length): r.examples
+        for r in rows
+    }
     assert examples.keys() == asked.keys()
     for place, request in asked.items():
         assert request.examples in ("auto", examples[place])
@@ -57,7 +70,7 @@ def test_nearly_every_run_of_the_twelve_main_cells_is_solved():
 
 
 def test_the_reproduction_reaches_its_target():
-    series = only_series("reproduction")
+    series = final_series("reproduction")
     assert len(series.solved_seeds) == len(series.seeds) >= 3
     assert fmean(mean_over_strings(series, seed, 101, 150) for seed in series.seeds) >= 0.95
 
@@ -81,7 +94,8 @@ def record(name, length):
     """The mean exact match, having checked the rules that both records share."""
     for config in load_study(config_of(name)).cells:
         assert config.sizes.max_position < config.train.length
-    series = only_series(name)
+    series = final_series(name)
     assert len(series.seeds) == 3 and max(series.seeds) < 100
-    assert all(row.examples >= 256 and row.train_seconds <= 15 * 60 for row in series.rows)
+    assert all(row.examples >= 256 for row in series.rows)
+    assert all(training_minutes(name, seed) <= 15 for seed in series.seeds)
     return fmean(series.scores("exact_match", length).values())
