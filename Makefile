@@ -34,8 +34,9 @@ sweep: $(INSTALLED)
 report: $(INSTALLED)
 	$(POSX) report $(ARGS)
 
+# Waiting threads that spin would take the other process's core.
 test: $(INSTALLED_DEV)
-	$(PY) -m pytest -n 2 --dist worksteal -m "not slurm" $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(PY) -m pytest -n 2 --dist worksteal -m "not slurm" $(ARGS)
 
 test-slurm: $(INSTALLED_DEV)
 	$(PY) -m pytest -m slurm $(ARGS)

@@ -81,6 +81,7 @@ def test_every_way_of_stopping_resumes_to_the_same_weights(uninterrupted):
         assert not any(map(alive, workers))
         reached = sum(saved_steps())
     assert len(weights("results")) < 2
+    write_config(LONG)  # with fewer checkpoints, which are most of the time
     assert start(*SWEEP).wait(120) == 0
     assert weights("results") == uninterrupted
     assert "resuming from step" in Path("log").read_text()
