@@ -55,8 +55,8 @@ def _scored_tail(config: Config, request: ScoreRequest) -> int:
     """The tokens from the first target on, or all of them if finding out could fail."""
     if config.task.plugin or config.task.reads_data:
         return request.length
-    task = config.build_task(request.task)
-    return _sampled_tail(type(task), task.options.model_dump_json(), request.length)
+    options = config.build_task(request.task).options.model_dump_json()
+    return _sampled_tail(config.task.cls, options, request.length)
 
 
 @cache
