@@ -30,14 +30,14 @@ grid:
     eval.extend: [[clamp, interpolate]]
   # The other tasks need 4 layers, and some need easier options than their defaults.
   - seed: *seeds
-    task: [flipflop, {name: zoology, vocab: 256}, {name: mqmtar, queries: 1}]
+    task: [flipflop, {name: zoology, vocab: 256}]
     encoding: *six
     model.layers: 4
     train.length: 32
     eval.lengths: [[32, 64, 128, 256]]
-  # Keys of several tokens are learned only with less noise in each step.
+  # Keys of several tokens need larger batches and a lower rate.
   - seed: *seeds
-    task: [mqar]
+    task: [mqar, {name: mqmtar, queries: 1}]
     encoding: *six
     model.layers: 4
     train: {length: 32, steps: 2000, batch_size: 48, lr: 0.01}
