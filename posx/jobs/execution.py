@@ -116,15 +116,15 @@ class Executor:
         # Progress is counted in operations, so that the time left is believable.
         costs = [scoring_operations(job.config, request) for request in missing]
 
-        def report(request: ScoreRequest, before: float, examples: float) -> None:
+        def report(request: ScoreRequest, before: float, each: float, examples: float) -> None:
             if examples < request.most_examples:
                 self.stop.check()
-            done = before + examples * example_operations(job.config, request)
-            text = f"length {request.length}"
+            done, text = before + examples * each, f"length {request.length}"
             self.listener(Event("scoring", record.name, text, done, sum(costs)))
 
         with devices.using_threads(self.threads):
             for index, request in enumerate(missing):
                 self.stop.check()
-                progress = partial(report, request, sum(costs[:index]))
+                each = example_operations(job.config, request)
+                progress = partial(report, request, sum(costs[:index]), each)
                 claim.store(score(model, job.config, request, progress), aside)
