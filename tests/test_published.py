@@ -37,19 +37,18 @@ def test_the_published_tables_are_those_of_the_rows(name):
 def test_the_published_rows_are_all_that_the_committed_config_asks_for(name):
     rows = document(name).rows
     study = load_study(config_of(name))
+    jobs = plan(study.cells)
+    # A text run's name holds its corpus, and the standard library differs between Pythons.
+    short = (lambda run: run.rpartition("-")[0]) if name == "text" else str
+    assert {
+        (short(r.run), trained_as(json.loads(r.settings), json.loads(r.code))) for r in rows
+    } == {(short(job.name), trained_as(job.config.to_dict(), job.config.code)) for job in jobs}
     asked = {
-        (
-            trained_as(job.config.to_dict(), job.config.code),
-            request.variant,
-            request.length,
-        ): request
-        for job in plan(study.cells)
-        for request in job.requests
+        (short(job.name), job.config.label or job.config.encoding.label, r.variant, r.length): r
+        for job in jobs
+        for r in job.requests
     }
-    examples = {
-        (trained_as(json.loads(r.settings), json.loads(r.code)), r.scored_as, r.length): r.examples
-        for r in rows
-    }
+    examples = {(short(r.run), r.label, r.scored_as, r.length): r.examples for r in rows}
     assert examples.keys() == asked.keys()
     for place, request in asked.items():
         assert request.examples in ("auto", examples[place])
@@ -87,6 +86,7 @@ def test_the_recall_record_keeps_its_rules_and_has_the_figures_that_the_docs_giv
     for config in load_study(config_of("recall-record")).cells:
         task = config.task.options
         assert config.train.length <= 64 and (task.vocab, task.queries) == (256, 4)
+    assert record("recall-record", 64) >= 0.9
     means = [f"{record('recall-record', length):.3f}" for length in (4096, 65_536)]
     readme, _, records = (page.read_text("utf-8") for page in PAGES)
     assert "The mean is {} at 4,096 tokens, and {} at 65,536".format(*means) in records
