@@ -1,29 +1,36 @@
-"""What release 0.1.0 promised. It wrote tests/data/release-0.1.0 itself: never regenerate that."""
+"""What each release promised. Each wrote its own folder in tests/data: never regenerate those."""
 
+import dataclasses
 import hashlib
 import inspect
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 import typer
 
 import posx
 from posx.cli.application import app
-from tests.helpers import ROOT, weights, write_config
+from tests.helpers import ROOT, close, weights, write_config
 
-RELEASE = ROOT / "tests" / "data" / "release-0.1.0"
-
-
-def pinned(name):
-    return json.loads((RELEASE / f"{name}.json").read_text())
+FIRST, SECOND = RELEASES = ("0.1.0", "0.2.0")
+each_release = pytest.mark.parametrize("release", RELEASES)
 
 
-@pytest.fixture
-def study():
-    shutil.copytree(RELEASE / "study", ".", dirs_exist_ok=True)
+def folder(release):
+    return ROOT / "tests" / "data" / f"release-{release}"
+
+
+def pinned(release, name):
+    return json.loads((folder(release) / f"{name}.json").read_text())
+
+
+def copy_study(release):
+    shutil.copytree(folder(release) / "study", ".", dirs_exist_ok=True)
 
 
 def states(cli, config, *flags):
@@ -31,23 +38,32 @@ def states(cli, config, *flags):
     return {state["run"]: state["state"] for state in found}
 
 
-def test_each_encoding_and_task_keeps_its_run_name(cli):
-    names = pinned("names")
-    grid = [{key: [value] for key, value in config.items()} for config in names.values()]
-    assert list(states(cli, write_config({"grid": grid}))) == list(names)
+def keys_in(value, depth=3):
+    """The dotted paths of a JSON value's keys. A list stands for all of its items."""
+    if isinstance(value, list):
+        return {path for item in value for path in keys_in(item, depth)}
+    if not isinstance(value, dict) or not depth:
+        return set()
+    inner = {f"{key}.{path}" for key in value for path in keys_in(value[key], depth - 1)}
+    return {*value, *inner}
 
 
-@pytest.mark.parametrize(("preset", "digest"), pinned("presets").items())
-def test_each_preset_keeps_its_runs(cli, preset, digest):
-    names = " ".join(sorted(states(cli, preset, "--set", "recipe=1")))
-    assert hashlib.sha256(names.encode()).hexdigest()[:16] == digest
+def attended(spec):
+    """Attention's output, on inputs that no random number generator has a part in."""
+    q, k, v = torch.arange(144.0).square().remainder(23).sub(11).div(8).view(3, 1, 2, 6, 4)
+    with torch.no_grad():
+        return posx.attend(q, k, v, posx.build_encoding(spec, 8, 2, 2, 28)).flatten()
 
 
-@pytest.mark.parametrize("expected", pinned("trained"), ids=lambda expected: expected["run"])
-def test_a_short_run_trains_as_it_did(study, expected):
-    """The first case resumes from the study's half-finished checkpoint."""
-    (row,) = posx.train(expected["config"], device="cpu").itertuples()
-    curve = Path(row.path, "curve.jsonl").read_text().splitlines()
+def logits(run):
+    """The first few logits of some tokens, on both sides of the training length."""
+    model = posx.load_run(run, trust_code=True).model
+    with torch.no_grad():
+        return model(torch.arange(40)[None] * 7 % 11)[0, 3::12, :6].flatten()
+
+
+def assert_trained_as(expected, row, path):
+    curve = Path(path, "curve.jsonl").read_text().splitlines()
     assert row.run == expected["run"]
     # Another CPU rounds differently, so this can't be to the bit.
     assert [json.loads(line)["loss"] for line in curve] == pytest.approx(expected["curve"], 2e-3)
@@ -55,11 +71,58 @@ def test_a_short_run_trains_as_it_did(study, expected):
         assert getattr(row, column) == pytest.approx(expected[column], 2e-3)
 
 
-def test_a_half_finished_run_resumes(cli, study):
+@pytest.mark.parametrize(("release", "recipe"), [(FIRST, {}), (SECOND, {"recipe": 2})])
+def test_each_encoding_and_task_keeps_its_run_name(cli, release, recipe):
+    copy_study(release)
+    names = pinned(release, "names")
+    grid = [{key: [value] for key, value in config.items()} for config in names.values()]
+    assert list(states(cli, write_config({**recipe, "grid": grid}))) == list(names)
+
+
+@pytest.mark.parametrize(("preset", "digest"), pinned(FIRST, "presets").items())
+def test_each_preset_keeps_its_runs_under_the_first_recipe(cli, preset, digest):
+    names = " ".join(sorted(states(cli, preset, "--set", "recipe=1")))
+    assert hashlib.sha256(names.encode()).hexdigest()[:16] == digest
+
+
+@pytest.mark.parametrize("preset", pinned(SECOND, "presets"))
+def test_each_preset_keeps_its_runs(cli, preset):
+    """The published studies may gain runs.
+
+    The default text is Python's own library, whose digest is in a run's name and differs between
+    installations. So the text presets are pinned on a stored corpus, and the default one is not.
+    """
+    corpus = folder(SECOND) / "study" / "corpus.txt"
+    flags = ["--set", f"task.path={corpus}"] if preset.endswith("text.yaml") else []
+    now = set(states(cli, ROOT / "configs" / preset, *flags))
+    released = set(pinned(SECOND, "presets")[preset])
+    assert released <= now if preset.startswith("published/") else released == now
+
+
+@pytest.mark.parametrize(
+    ("release", "expected"),
+    [
+        pytest.param(release, expected, id=f"{release}-{expected['run']}")
+        for release in RELEASES
+        for expected in pinned(release, "trained")
+    ],
+)
+def test_a_short_run_trains_as_it_did(release, expected):
+    """Each release's first case resumes from its study's half-finished checkpoint."""
+    copy_study(release)
+    (row,) = posx.train(expected["config"], device="cpu").itertuples()
+    assert_trained_as(expected, row, row.path)
+
+
+@each_release
+def test_a_half_finished_run_resumes(cli, release):
+    copy_study(release)
     assert "resuming from step 10" in cli("train", "--config", "unfinished.yaml").err
 
 
-def test_a_stored_study_opens_whole(cli, study):
+@each_release
+def test_a_stored_study_opens_whole(cli, release):
+    copy_study(release)
     stored = pd.read_csv("results/results.csv")
     for source in ("results/results.csv", "results"):
         cli("report", source, "--out", "again", "--tables-only")
@@ -68,21 +131,61 @@ def test_a_stored_study_opens_whole(cli, study):
         shutil.rmtree("again")
 
 
-def test_a_stored_study_trains_nothing_again_and_scores_alike(cli, study):
+@pytest.mark.parametrize(("release", "rows"), [(FIRST, 18), (SECOND, 28)])
+def test_a_stored_study_trains_nothing_again_and_scores_alike(release, rows):
+    copy_study(release)
     stored, before = pd.read_csv("results/results.csv").query("status == 'ok'"), weights("results")
     for scores in Path("results").glob("runs/*/scores"):
         shutil.rmtree(scores)
+    curves = {path: path.stat().st_mtime_ns for path in Path("results").glob("runs/*/curve.jsonl")}
     fresh = posx.sweep("study.yaml", device="cpu", workers=1)
     assert weights("results") == before
+    assert {path: path.stat().st_mtime_ns for path in curves} == curves
     both = stored.merge(fresh, on=["run", "variant", "length", "examples"])
-    assert len(both) == len(stored) == 18
-    # These two ended on an untrained row, which has since been corrected.
-    both = both.query("variant not in ('clamp', 'interpolate') or length == 28")
+    assert len(both) == len(stored) == rows
+    if release == FIRST:  # these two ended on an untrained row, which has since been corrected
+        both = both.query("variant not in ('clamp', 'interpolate') or length == 28")
     assert list(both.loss_y) == pytest.approx(list(both.loss_x), 1e-4)
 
 
-def test_no_flag_or_argument_has_gone():
-    commands, surface = typer.main.get_command(app).commands, pinned("surface")
+def test_stored_runs_give_the_same_logits():
+    copy_study(SECOND)
+    for run, expected in pinned(SECOND, "logits").items():
+        close(logits(run), expected, 1e-4)
+
+
+def test_a_queued_slurm_job_still_runs():
+    """A job can wait in the queue through an upgrade, and its pickle names classes by module."""
+    pickle.loads((folder(SECOND) / "bundle.pickle").read_bytes())()
+    expected = pinned(SECOND, "bundle")
+    posx.report(figures=False)
+    rows = pd.read_csv("results/results.csv")
+    assert list(rows.length) == [28, 40]
+    assert_trained_as(expected, rows.iloc[0], Path("results", "runs", expected["run"]))
+
+
+@pytest.mark.parametrize("plugin", ["fading.py", "sigmoid.py", "mine.py", "first.py"])
+def test_a_released_plug_in_passes_its_checks(cli, plugin):
+    copy_study(SECOND)
+    cli("check", plugin, "--device", "cpu")
+
+
+@pytest.mark.parametrize("plugin", pinned(SECOND, "attended"))
+def test_a_released_plug_in_attends_as_it_did(plugin):
+    copy_study(SECOND)
+    close(attended(plugin), pinned(SECOND, "attended")[plugin])
+
+
+@pytest.mark.parametrize("command", pinned(SECOND, "keys"))
+def test_no_key_of_a_commands_json_has_gone(cli, command):
+    copy_study(SECOND)
+    now = keys_in(cli(*command.split(), "--json").json)
+    assert set(pinned(SECOND, "keys")[command]) <= now
+
+
+@each_release
+def test_no_flag_or_argument_has_gone(release):
+    commands, surface = typer.main.get_command(app).commands, pinned(release, "surface")
     for name, flags in surface["flags"].items():
         assert set(flags) <= {flag for option in commands[name].params for flag in option.opts}
     for name, arguments in surface["python"].items():
@@ -92,3 +195,38 @@ def test_no_flag_or_argument_has_gone():
             spelled = [f"{p.name}:{p.kind.name}" for p in now]
             positional = [argument for argument in arguments if "KEYWORD_ONLY" not in argument]
             assert spelled[: len(positional)] == positional and set(arguments) <= set(spelled)
+
+
+@pytest.mark.parametrize("name", pinned(SECOND, "surface")["members"])
+def test_no_member_of_a_base_class_has_gone(name):
+    """Plug-ins call and override these, so a method keeps its arguments and their order."""
+    base = getattr(posx, name)
+    for member, arguments in pinned(SECOND, "surface")["members"][name].items():
+        assert member in dir(base) or any(member in inspect.get_annotations(c) for c in base.mro())
+        if arguments is not None:
+            now = list(inspect.signature(getattr(base, member)).parameters)
+            assert now[: len(arguments)] == arguments
+
+
+def test_no_attribute_that_a_plug_in_reads_has_gone():
+    encoding = posx.build_encoding("rope", 8, 2, 2, 28)
+    made = {
+        "Encoding": encoding,
+        "sizes": encoding.sizes,
+        "Task": posx.Copy(posx.Copy.Options()),
+        "Stream": posx.Stream("test"),
+    }
+    for name, attributes in pinned(SECOND, "surface")["attributes"].items():
+        assert set(attributes) <= set(dir(made[name]))
+
+
+def test_a_block_keeps_the_order_of_its_fields():
+    released = pinned(SECOND, "surface")["block"]
+    assert [field.name for field in dataclasses.fields(posx.Block)][: len(released)] == released
+    posx.Block(*released)  # any later field has a default
+
+
+def test_a_built_in_class_counts_its_parameters():
+    for name, count in pinned(SECOND, "surface")["parameters"].items():
+        encoding = posx.build_encoding(name, 16, 2, 2, 28)
+        assert type(encoding).parameter_count(encoding.options, encoding.sizes) == count
