@@ -20,7 +20,7 @@ _HOMES = {
     "Stream": "posx.tasks.streams",
     "Task": "posx.tasks.base",
     "UNSCORED": "posx.tasks.base",
-    "attend": "posx.model.attention",
+    "attend": "posx.model.attention.dispatch",
     "build_encoding": "posx.api",
     "catalogue": "posx.api",
     "check": "posx.api",

@@ -15,17 +15,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from posx.errors import warn
-from posx.jobs.events import Listener, ignore
+from posx.jobs.progress import Listener, ignore
 from posx.store.folders import Results
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
+    from posx.commands.experiment import Outcome
     from posx.config.grid import Overrides
-    from posx.config.study import ConfigSource, OverrideSource
+    from posx.config.load import ConfigSource, OverrideSource
     from posx.encodings.base import Encoding
-    from posx.jobs.commands import Outcome
     from posx.store.runs import Run
 
 Lengths = int | str | Sequence[int | str] | None
@@ -41,9 +41,9 @@ def _uses_torch(function: Callable[_Arguments, _Result]) -> Callable[_Arguments,
 
     @wraps(function)
     def pinned(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        from posx import torch_state
+        from posx import devices
 
-        with torch_state.pinned():
+        with devices.pinned():
             return function(*arguments, **keywords)
 
     return pinned
@@ -62,14 +62,14 @@ def train(
     progress: bool | None = None,
 ) -> DataFrame:
     """Train one run. Returns its row at the training length, with the run's `path`."""
-    from posx.jobs import commands
+    from posx.commands import experiment
     from posx.jobs.slots import Resources
-    from posx.reports.exchange import to_frame
+    from posx.reports.data.io import to_frame
 
     results, resources = Results(Path(out)), Resources(device, threads=threads)
-    study = commands.read_study(config, overrides, results, trust_code)
+    study = experiment.read_study(config, overrides, results, trust_code)
     with _listening(progress, force) as listener:
-        folder, row = commands.train(study, results, resources, force, listener)
+        folder, row = experiment.train(study, results, resources, force, listener)
     return to_frame([row]).assign(path=str(folder.path))
 
 
@@ -94,12 +94,12 @@ def evaluate(
     """
     import pandas as pd
 
-    from posx.jobs import commands, picking
+    from posx.commands import experiment, results
 
-    folders = picking.choose_runs(Results(Path(out)), _several(runs), all_runs, _several(where))
+    folders = results.choose_runs(Results(Path(out)), _several(runs), all_runs, _several(where))
     changes = _with_scoring(overrides, lengths, extend)
     with _listening(progress) as listener:
-        outcome = commands.evaluate(folders, changes, device, trust_code, listener, find_break)
+        outcome = experiment.evaluate(folders, changes, device, trust_code, listener, find_break)
     rows = _rows_of(outcome)
     return pd.DataFrame(outcome.breaks) if find_break else rows
 
@@ -131,19 +131,19 @@ def sweep(
     """
     import pandas as pd
 
-    from posx.jobs import commands, sweeping
+    from posx.commands import experiment
     from posx.jobs.slots import Resources
 
     results, changes = Results(Path(out)), _with_scoring(overrides, lengths, extend)
-    study = commands.read_study(config, changes, results, trust_code)
+    study = experiment.read_study(config, changes, results, trust_code)
     resources = Resources(device, workers, runs_per_gpu, threads, stack)
     if not dry_run:
         how = {"force": force, "on_slurm": slurm, "wait": wait, "with_figures": figures}
         with _listening(progress, force) as listener:
-            rows = _rows_of(sweeping.sweep(study, results, resources, listener, **how))
+            rows = _rows_of(experiment.sweep(study, results, resources, listener, **how))
         if wait:
             return rows
-    return pd.DataFrame(sweeping.sweep_state(study, results, force and dry_run))
+    return pd.DataFrame(experiment.sweep_state(study, results, force and dry_run))
 
 
 def report(
@@ -164,7 +164,7 @@ def report(
     """Write the report. Returns a row for each mean: its interval, seeds and any difference."""
     import pandas as pd
 
-    from posx.jobs import reporting
+    from posx.commands import results
 
     look = {"where": _several(where), "best": best, "baseline": baseline, "x": x}
     asked = {
@@ -174,7 +174,7 @@ def report(
         "tensorboard": tensorboard,
     }
     paths = [Path(source) for source in sources]
-    document = reporting.report(paths, Path(out), asked, config, overrides, trust_code, figures)
+    document = results.report(paths, Path(out), asked, config, overrides, trust_code, figures)
     return pd.DataFrame(document.summary())
 
 
@@ -191,9 +191,9 @@ def figures(
     trust_code: bool = False,
 ) -> dict[str, Figure]:
     """The report's figures, to restyle and save, by the names of their files. Writes nothing."""
-    from posx.jobs.reporting import view_of
+    from posx.commands.results import view_of
     from posx.reports import read_report
-    from posx.reports.drawing import draw
+    from posx.reports.plots.figures import draw
 
     asked = {"where": _several(where), "best": best, "x": x, "intervals": intervals}
     paths, asked["metrics"] = [Path(source) for source in sources], _several(metrics)
@@ -207,7 +207,7 @@ def runs(where: Words = (), *, out: str | Path = "results") -> DataFrame:
     """A row for each run: its `state`, `score`, cost, and the settings in which it `differs`."""
     import pandas as pd
 
-    from posx.reports.inventory import list_runs
+    from posx.reports.data.select_runs import list_runs
 
     return pd.DataFrame(list_runs(Results(Path(out)), _several(where)))
 
@@ -220,10 +220,10 @@ def remove(
     out: str | Path = "results",
 ) -> list[str]:
     """Delete runs, without asking, and return their names."""
-    from posx.jobs import picking
+    from posx.commands import results
 
-    folders = picking.runs_to_remove(Results(Path(out)), _several(runs), failed, _several(where))
-    picking.remove(folders)
+    folders = results.runs_to_remove(Results(Path(out)), _several(runs), failed, _several(where))
+    results.remove(folders)
     return [folder.path.name for folder in folders]
 
 
@@ -236,14 +236,14 @@ def schema() -> dict[str, Any]:
 
 def init(folder: str | Path = ".") -> dict[str, list[str]]:
     """Write the presets and a Makefile for a new study. Returns the files `written` and `kept`."""
-    from posx.store.scaffold import create_study
+    from posx.commands.scaffold import create_study
 
     return create_study(Path(folder))
 
 
 def catalogue() -> dict[str, list[dict[str, Any]]]:
     """The `encodings`, `tasks` and `presets` that `posx list` shows."""
-    from posx.diagnostics.catalogue import catalogue
+    from posx.commands.explore import catalogue
 
     return catalogue()
 
@@ -257,9 +257,9 @@ def sample(
     seed: int = 0,
 ) -> list[dict[str, list[int]]]:
     """A task's test examples, each with its `tokens` and `targets`."""
-    from posx.diagnostics import samples
+    from posx.commands import explore
 
-    return samples.sample(task, length, count, seed, overrides).examples
+    return explore.sample(task, length, count, seed, overrides).examples
 
 
 @_uses_torch
@@ -299,7 +299,7 @@ def check(
     import pandas as pd
 
     from posx.devices import choose_device
-    from posx.diagnostics.contracts import run_checks, subjects
+    from posx.diagnostics.checks.subjects import run_checks, subjects
 
     tested, chosen = subjects(_several(encodings), overrides), choose_device(device)
     return pd.DataFrame([found for subject in tested for found in run_checks(subject, chosen)])
@@ -328,11 +328,10 @@ def build_encoding(
     max_position: int | None = None,
 ) -> Encoding:
     """The encoding that a config's `encoding:` value names, as it starts a run of this seed."""
-    from posx.config.components import read_component
-    from posx.config.fitting import fit_encoding
+    from posx.config.components import fit_encoding, read_component
+    from posx.config.parse import Node
     from posx.config.plugins import Plugin
-    from posx.config.tree import Node
-    from posx.model.building import new_encoding
+    from posx.model.build import new_encoding
 
     plain = Node.of(spec, "build_encoding").plain()
     component, sizes = fit_encoding(
@@ -362,7 +361,7 @@ def _several(value: Any) -> list[Any]:
 
 
 def _with_scoring(overrides: OverrideSource, lengths: Lengths, extend: object) -> Overrides:
-    from posx.config.study import read_overrides
+    from posx.config.load import read_overrides
 
     keys = {"eval.lengths": lengths, "eval.extend": extend}
     given = {key: value for key, value in keys.items() if value is not None}
@@ -370,7 +369,7 @@ def _with_scoring(overrides: OverrideSource, lengths: Lengths, extend: object) -
 
 
 def _rows_of(outcome: Outcome) -> DataFrame:
-    from posx.reports.exchange import to_frame
+    from posx.reports.data.io import to_frame
 
     for run, reason in outcome.failures.items():
         warn(f"{run} failed: {reason}")

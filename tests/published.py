@@ -16,10 +16,11 @@ from tempfile import TemporaryDirectory
 
 import posx
 from posx.config.identity import parent_of
-from posx.config.study import load_study
-from posx.reports import latex, markdown, selection
+from posx.config.load import load_study
+from posx.reports.data import select_runs
+from posx.reports.data.io import read_csv
 from posx.reports.document import Document
-from posx.reports.exchange import read_csv
+from posx.reports.render import latex, markdown
 from posx.reports.tables import NOTHING, number, unsolved_flag
 from posx.tasks.metrics import METRICS
 from tests.helpers import ROOT
@@ -102,7 +103,7 @@ def means(name, score, *choices):
     conditions = [word for word in choices if "=" in word]
     if tasks:
         conditions.append(f"task={','.join(tasks)}")
-    kept = selection.where(document(name).rows, conditions)
+    kept = select_runs.matching_rows(document(name).rows, conditions)
     header, rows = ["encoding"], {}
     for panel in Document(kept).panels:
         header += [f"{panel.task}: solved", *(f"at {length}" for length in lengths)]

@@ -6,7 +6,7 @@ from pathlib import Path
 import typer
 
 import posx
-from posx.cli.application import app
+from posx.cli.app import app
 from tests.helpers import tiny, write_config
 
 FUNCTIONS = {"eval": "evaluate", "list": "catalogue", "rm": "remove"}

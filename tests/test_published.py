@@ -4,7 +4,7 @@ from statistics import fmean
 import pytest
 
 from posx.config.identity import DATA_KEY, digest, training_settings
-from posx.config.study import load_study
+from posx.config.load import load_study
 from posx.jobs.plan import plan
 from tests.helpers import SIX
 from tests.published import (

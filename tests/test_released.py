@@ -14,7 +14,7 @@ import torch
 import typer
 
 import posx
-from posx.cli.application import app
+from posx.cli.app import app
 from tests.helpers import ROOT, close, weights, write_config
 
 FIRST, SECOND = RELEASES = ("0.1.0", "0.2.0")

@@ -9,9 +9,9 @@ from types import FrameType
 
 def run(arguments: list[str]) -> int:
     """One command, to its exit code."""
-    from posx.cli import application
+    from posx.cli import app
 
-    return application.run(arguments)
+    return app.run(arguments)
 
 
 def main() -> None:

@@ -11,8 +11,8 @@ from posx.cli.output import print_json, stdout_console
 from posx.errors import InputError, say
 
 if TYPE_CHECKING:
+    from posx.commands.experiment import Outcome
     from posx.config.grid import Overrides
-    from posx.jobs.commands import Outcome
 
 ConfigFile = Annotated[
     str,
@@ -53,16 +53,16 @@ def train(
     json: flags.Json = False,
 ) -> None:
     """Train one run, and score it at the training length."""
-    from posx.jobs import commands
+    from posx.commands import experiment
     from posx.jobs.progress import showing_progress
     from posx.jobs.slots import Resources
     from posx.reports.tables import headline, number
     from posx.store.folders import Results
 
-    study = commands.read_study(config, settings, Results(out), trust_code)
+    study = experiment.read_study(config, settings, Results(out), trust_code)
     resources = Resources(device, threads=threads)
     with showing_progress(force) as listener:
-        folder, row = commands.train(study, Results(out), resources, force, listener)
+        folder, row = experiment.train(study, Results(out), resources, force, listener)
     if json:
         trained = folder.read_record().trained
         steps = trained and trained.steps
@@ -106,14 +106,14 @@ def evaluate(
     json: flags.Json = False,
 ) -> None:
     """Score trained runs at any lengths."""
-    from posx.jobs import commands, picking
+    from posx.commands import experiment, results
     from posx.jobs.progress import showing_progress
     from posx.store.folders import Results
 
     changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend})
-    folders = picking.choose_runs(Results(out), runs or [], every, where or ())
+    folders = results.choose_runs(Results(out), runs or [], every, where or ())
     with showing_progress() as listener:
-        outcome = commands.evaluate(folders, changes, device, trust_code, listener, find_break)
+        outcome = experiment.evaluate(folders, changes, device, trust_code, listener, find_break)
     _finish(outcome, json, find_break)
 
 
@@ -151,7 +151,7 @@ def sweep(
     json: flags.Json = False,
 ) -> None:
     """Train and score a grid. Running it again does only what is missing."""
-    from posx.jobs import commands, sweeping
+    from posx.commands import experiment
     from posx.jobs.progress import showing_progress
     from posx.jobs.slots import Resources
     from posx.store.folders import Results
@@ -168,13 +168,13 @@ def sweep(
         raise InputError(f"{given[0]} is for a cluster; add --slurm")
     changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend, **cluster})
     results = Results(out)
-    study = commands.read_study(config, changes, results, trust_code)
+    study = experiment.read_study(config, changes, results, trust_code)
     if dry_run:
-        _print_states(sweeping.sweep_state(study, results, force), json)
+        _print_states(experiment.sweep_state(study, results, force), json)
         return
     resources = Resources(device, workers, runs_per_gpu, threads, stack)
     with showing_progress(force) as listener:
-        outcome = sweeping.sweep(
+        outcome = experiment.sweep(
             study,
             results,
             resources,
@@ -185,7 +185,7 @@ def sweep(
             with_figures=not tables_only,
         )
     if no_wait:
-        _print_states(sweeping.sweep_state(study, results), json)
+        _print_states(experiment.sweep_state(study, results), json)
         say("Later, --dry-run shows the state of these runs, and `posx report` the tables.")
         raise Exit(bool(outcome.failures))
     _finish(outcome, json)
@@ -197,8 +197,8 @@ def _flag_of(key: str) -> str:
 
 def _overrides(settings: list[str] | None, by_key: dict[str, Any]) -> "Overrides":
     """--set, then the flags that are short for a key, so that an error names the flag."""
-    from posx.config.study import read_overrides
-    from posx.config.tree import Node
+    from posx.config.load import read_overrides
+    from posx.config.parse import Node
 
     changes = read_overrides(settings)
     for key, value in by_key.items():
@@ -223,7 +223,7 @@ def _print_states(states: list[dict[str, Any]], json: bool) -> None:
 
 
 def _finish(outcome: "Outcome", json: bool, breaks: bool = False) -> None:
-    from posx.reports import terminal
+    from posx.reports.render import terminal
 
     if json:
         print_json(outcome.breaks if breaks else [vars(row) for row in outcome.rows])

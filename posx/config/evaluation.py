@@ -1,26 +1,27 @@
 """The `eval:` section: which scores are wanted of a run."""
 
+import re
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from posx import limits
 from posx.config.components import PluginFinder, is_plugin
-from posx.config.identity import describe_options
-from posx.config.lengths import parse_lengths
+from posx.config.identity import Examples, ScoreRequest, describe_options
 from posx.config.plugins import Plugin
-from posx.config.requests import Examples, ScoreRequest
-from posx.config.schema import EvalSettings
+from posx.config.sections import EvalSettings
 from posx.config.validation import under
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding
 from posx.encodings.methods import WINDOW, target_of
 from posx.errors import InputError, OptionError, suggest
+from posx.options import parse_number
 from posx.tasks import TASKS
 from posx.tasks.base import Task
 
 if TYPE_CHECKING:
-    from posx.config.resolved import Config
+    from posx.config.resolve import Config
 
 _DEFAULT_MULTIPLES = (1, 2, 4, 8, 16, 32)
 
@@ -174,3 +175,26 @@ def _resolve_override(
         raise OptionError("", "this changes the vocabulary, so set it under `task:` and train")
     check_length("", lengths[-1], task, config.task.name)
     return {key: task.options.model_dump(mode="json")[key] for key in sorted(options)}
+
+
+def parse_length(text: str, train_length: int) -> int:
+    word = text.strip().lower()
+    unit = {"k": 1024, "x": train_length}.get(word[-1:])
+    number = parse_number(word[:-1] if unit else word)
+    if number is None or number <= 0:
+        raise OptionError("", f"'{text}' is no length; write 512, 2k or 4x")
+    length = number * (unit or 1)
+    if length > limits.LENGTH:
+        raise OptionError("", f"{text} is past the limit of {limits.LENGTH:,} tokens")
+    if length != int(length):
+        raise OptionError("", f"{text} is not a whole number of tokens")
+    return int(length)
+
+
+def parse_lengths(texts: list[str], train_length: int) -> list[int]:
+    if not 0 < len(texts) <= limits.LENGTHS:
+        raise OptionError("", f"give from 1 to {limits.LENGTHS:,} lengths, such as 512,2048")
+    for before, after in pairwise(texts):
+        if re.fullmatch(r"\d{1,3},0\d\d", f"{before},{after}"):
+            raise OptionError("", f"commas separate lengths; did you mean {before}{after}?")
+    return sorted({parse_length(text, train_length) for text in texts})

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from posx import limits
-from posx.config.tree import Node
+from posx.config.parse import Node
 from posx.errors import InputError
 
 Overrides = list[tuple[str, Node]]

@@ -1,8 +1,10 @@
-"""Digests of settings that outlive releases."""
+"""What names a run and a score: hashes of settings, and revision numbers."""
 
 import hashlib
 import json
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 DATA_KEY = "task.data"  # in a run's `code`: the fingerprint of any data that its task reads
 
@@ -81,3 +83,108 @@ def _without_paths(component: dict[str, Any]) -> dict[str, Any]:
         key: "false" for key, value in component.items() if value is False and key != "log_scale"
     }
     return {**component, **own, "name": "plug-in"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How a score departs from the plain test of the plain model."""
+
+    extend: str | None = None
+    task: dict[str, Any] = field(default_factory=dict, hash=False)  # options that were changed
+    seed: int = 0
+
+    @property
+    def test(self) -> "Variant":
+        """The part that decides the examples. An extension changes only the model."""
+        return replace(self, extend=None)
+
+    def __str__(self) -> str:
+        changes = [self.extend, describe_options(self.task)]
+        if self.seed:
+            changes.append(f"eval.seed={self.seed}")
+        return ", ".join(filter(None, changes)) or "plain"
+
+
+PLAIN = Variant()
+# With "auto", a test ends early where more examples would tell little.
+Examples = int | Literal["auto"]
+_MOST_AUTO_EXAMPLES = 256
+
+
+@dataclass(frozen=True)
+class ScoreRequest:
+    """Everything that a score depends on, apart from the run."""
+
+    length: int
+    examples: Examples
+    seed: int
+    extend: str | None = None
+    task: dict[str, Any] | None = field(default=None, hash=False)
+
+    @property
+    def key(self) -> str:
+        # As a list, since an option that is switched off would drop out of a mapping's digest.
+        task = self.task and sorted(self.task.items())
+        return f"{self.length}-{digest({**vars(self), 'task': task})}"
+
+    @property
+    def most_examples(self) -> int:
+        return _MOST_AUTO_EXAMPLES if self.examples == "auto" else self.examples
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.extend, self.task or {}, self.seed)
+
+
+# Raise it when the same config would train differently: old runs then keep their own names.
+TRAINING_REVISION = 1
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A mended fault of scoring. The scores that it applies to are computed again."""
+
+    revision: int  # the first that has the fix
+    fault: str
+    # Takes the stored settings of the encoding and of the task as it was scored, and the variant.
+    applies: Callable[[dict[str, Any], dict[str, Any], Variant], bool]
+    chance_only: bool = False  # the model's own scores were right
+
+
+CORRECTIONS = [
+    Correction(
+        2,
+        "the extension of learned positions ended on a row that was never trained",
+        lambda encoding, _, variant: encoding["name"] == "learned" and bool(variant.extend),
+    ),
+    Correction(
+        2,
+        "the extension did not reach an encoding that the plug-in wraps",
+        lambda encoding, _, variant: encoding["name"].endswith(".py") and bool(variant.extend),
+    ),
+    Correction(
+        2,
+        "the chance level was not that of the best simple guess",
+        lambda _, task, __: (
+            task["name"] in ("flipflop", "mqar")
+            or (
+                task["name"] in ("copy", "reverse")
+                and bool(task.get("unique") or task.get("end_token"))
+            )
+        ),
+        chance_only=True,
+    ),
+]
+
+
+def score_revision() -> int:
+    """What a score that is computed now is stored with."""
+    return max((correction.revision for correction in CORRECTIONS), default=1)
+
+
+def missed_corrections(
+    revision: int, settings: dict[str, Any], variant: Variant
+) -> list[Correction]:
+    """What is wrong with a score of this revision. Nothing, unless it is out of date."""
+    encoding, task = settings["encoding"], {**settings["task"], **variant.task}
+    return [c for c in CORRECTIONS if c.revision > revision and c.applies(encoding, task, variant)]

@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from posx.config.presentation import Presentation
 from posx.config.recipes import RECIPES
-from posx.config.resolved import SECTIONS
-from posx.config.schema import TopLevel
-from posx.config.slurm import SlurmSettings
+from posx.config.resolve import SECTIONS
+from posx.config.sections import ReportSettings, SlurmSettings, TopLevel
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding
 from posx.options import Options
@@ -23,7 +21,7 @@ _LENGTH: Schema = {"type": ["integer", "string"]}
 
 def config_schema() -> Schema:
     sections = {name: _section(kind) for name, kind in SECTIONS.items()}
-    sections |= {"slurm": _section(SlurmSettings), "report": _section(Presentation)}
+    sections |= {"slurm": _section(SlurmSettings), "report": _section(ReportSettings)}
     # Keys that take one value in place of a list, or more spellings than their types say.
     sections["train"]["properties"]["init_from"] = {"type": ["string", "object", "null"]}
     lists: list[tuple[str, str, Schema]] = [

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from posx.config.tree import Node
+from posx.config.parse import Node
 from posx.errors import InputError, OptionError, suggest
 from posx.options import Options
 

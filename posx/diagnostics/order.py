@@ -6,8 +6,8 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from posx.model.building import seeded
-from posx.model.reference import attend_plainly, open_block
+from posx.model.attention.reference import attend_plainly, open_block
+from posx.model.build import seeded
 from posx.model.transformer import Transformer
 
 SENTENCE = "the dog bit a man today"

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
-from posx.reports import figures  # first, since it starts matplotlib
+from posx.reports.plots import style  # first, since it starts matplotlib
 
 # isort: split
 from posx import devices
 from posx.config.components import names_an_encoding
-from posx.config.data import check_unchanged
-from posx.config.resolved import Config
-from posx.config.study import OverrideSource, load_parts, override_eval, read_length, read_overrides
-from posx.config.tree import Node
-from posx.diagnostics import answers, diagnosis, diagnosis_figures, inspection, order
-from posx.diagnostics.encoding_figures import (
+from posx.config.load import OverrideSource, load_parts, override_eval, read_length, read_overrides
+from posx.config.parse import Node
+from posx.config.resolve import Config, check_unchanged
+from posx.diagnostics import order
+from posx.diagnostics.failure import answers, diagnosis, plots
+from posx.diagnostics.plots import (
     adds_vectors,
     encoding_figure,
     position_vectors,
@@ -27,7 +27,7 @@ from posx.diagnostics.encoding_figures import (
 from posx.encodings import ENCODINGS
 from posx.encodings.sinusoidal import Sinusoidal
 from posx.errors import InputError
-from posx.model.building import new_encoding, new_model
+from posx.model.build import new_encoding, new_model
 from posx.reports.text import file_stem
 from posx.store.folders import Results
 from posx.store.runs import Run, open_run, stored_config
@@ -96,7 +96,7 @@ def _pair(positions: Sequence[int | str] | None) -> list[int]:
     return [int(word) for word in words]
 
 
-@figures.styled
+@style.styled
 def show_encoding(
     config: Config, length: int, positions: list[int], shift: int | None, folder: Path
 ) -> dict[str, Any]:
@@ -122,7 +122,7 @@ def show_encoding(
     return {**found, "files": _save(drawn, folder)}
 
 
-@figures.styled
+@style.styled
 def show_order(folder: Path) -> dict[str, Any]:
     cases = {"no encoding, no mask": ("nope", False)}
     cases |= {f"{name}, no mask": (name, False) for name in ENCODINGS if name not in _NOT_SHUFFLED}
@@ -139,16 +139,16 @@ def show_order(folder: Path) -> dict[str, Any]:
     }
 
 
-@figures.styled
+@style.styled
 def show_run(run: Run, length: int, folder: Path) -> dict[str, Any]:
     config, trained = run.config, run.config.longest_trained
     title = f"{config.label or config.encoding.label} on {config.task.label}, seed {config.seed}"
     found = diagnosis.diagnose(run, length)
-    maps = {size: inspection.attention_maps(run, size) for size in (trained, length)}
+    maps = {size: diagnosis.attention_maps(run, size) for size in (trained, length)}
     example = _example(run, length)
     drawn = {
-        f"diagnosis-{length}": diagnosis_figures.diagnosis_figure(found, title, trained),
-        f"attention-{length}": diagnosis_figures.attention_figure(maps, title, trained),
+        f"diagnosis-{length}": plots.diagnosis_figure(found, title, trained),
+        f"attention-{length}": plots.attention_figure(maps, title, trained),
         f"encoding-{length}": encoding_figure(
             run.model.encoding.cpu(), f"{title}, trained", length
         ),
@@ -191,5 +191,5 @@ def _example(run: Run, length: int) -> dict[str, Any]:
 def _save(drawn: dict[str, "Figure | None"], folder: Path) -> list[str]:
     stems = {folder / file_stem(name): figure for name, figure in drawn.items() if figure}
     for stem, figure in stems.items():
-        figures.save(figure, stem)
+        style.save(figure, stem)
     return [f"{stem}.png" for stem in stems]

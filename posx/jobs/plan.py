@@ -1,12 +1,18 @@
-"""A job is one run and the scores that are wanted of it."""
+"""A job is one run and the scores that are wanted of it. Some jobs can train as one stack."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from posx.config.identity import ScoreRequest, across_seeds, digest
 from posx.config.plugins import Plugin
-from posx.config.requests import ScoreRequest
-from posx.config.resolved import Config, restore
+from posx.config.resolve import Config, restore
+from posx.encodings.base import common_option
+from posx.training import cost
+
+_LARGEST = 64
+_MEMORY_SHARE = 0.5  # the estimate is rough, and the allocator keeps blocks of every shape
 
 
 @dataclass(frozen=True)
@@ -66,3 +72,34 @@ def _with_methods(config: Config, methods: dict[str, Plugin]) -> Config:
     if methods.keys() <= config.eval.methods.keys():
         return config
     return replace(config, eval=replace(config.eval, methods={**config.eval.methods, **methods}))
+
+
+def group_stacks(jobs: list[Job], size: int) -> list[list[Job]]:
+    """Stacks of at most `size`, as even as can be, in the order of their first jobs."""
+    alike: dict[str, list[Job]] = defaultdict(list)
+    for job in jobs:
+        alike[_shared_settings(job) if size > 1 and not _is_noisy(job) else job.name].append(job)
+    stacks = []
+    for members in alike.values():
+        total, count = len(members), -(-len(members) // size)
+        stacks += [members[i * total // count : (i + 1) * total // count] for i in range(count)]
+    return stacks
+
+
+def default_stack_size(job: Job, memory_bytes: int) -> int:
+    each = sum(cost.training_bytes(job.config, stacked=True).values())
+    return max(1, min(_LARGEST, int(_MEMORY_SHARE * memory_bytes / each)))
+
+
+def _is_noisy(job: Job) -> bool:
+    """A stack could not give each run the random numbers that it draws alone."""
+    members = job.config.encoding.members("encoding").values()
+    return any(common_option(member.options, "logit_noise") for member in members)
+
+
+def _shared_settings(job: Job) -> str:
+    settings = across_seeds(job.config.to_dict(), job.config.code)
+    train = {**settings["train"], "lr": None, "weight_decay": None}
+    # Runs of a stack need the same length at each step.
+    seed = None if job.config.train.shared_lengths else job.config.seed
+    return digest({**settings, "train": train, "seed": seed})

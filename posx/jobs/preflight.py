@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 
 from posx import devices
+from posx.config.load import Study
 from posx.config.plugins import describe_error
-from posx.config.resolved import Config
-from posx.config.study import Study
+from posx.config.resolve import Config
 from posx.errors import FileError, InputError, PosxError, warn
-from posx.jobs.events import Event, Listener
 from posx.jobs.plan import Job, plan
+from posx.jobs.progress import Event, Listener
 from posx.store.folders import Results, RunFolder
 from posx.store.runs import parent_folder
 from posx.tasks import checked

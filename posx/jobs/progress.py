@@ -1,18 +1,44 @@
-"""Showing events: one live view on a terminal, plain lines in a log."""
+"""What running work reports, and showing that on a terminal or in a log."""
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from textwrap import shorten
+from typing import Literal
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from posx.errors import say
-from posx.jobs.events import Event, Listener
 from posx.jobs.signals import Interrupted
 
+_LONGEST_DIFFERENCE = 100  # characters in a progress line; `posx runs` lists them all
 _LOG_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Event:
+    # `planned` opens a sweep of `total` runs. `done` and `failed` close one run.
+    kind: Literal["planned", "training", "scoring", "done", "failed", "note"]
+    run: str = ""
+    text: str = ""
+    completed: float = 0
+    total: float = 0
+    differs: str = ""  # the settings that set its run apart from the others
+
+    @property
+    def title(self) -> str:
+        brief = shorten(self.differs, _LONGEST_DIFFERENCE, placeholder=" ...")
+        return f"{self.run} ({brief})" if brief else self.run
+
+
+Listener = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    pass
 
 
 @contextmanager

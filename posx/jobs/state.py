@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 from posx.config.plugins import describe_error
 from posx.errors import Diverged, FileError, PosxError, warn
 from posx.jobs.plan import Job
+from posx.store.files import Busy
 from posx.store.folders import NewerFormat, RunFolder
-from posx.store.locks import Busy
 from posx.store.records import Failure, Provenance, Score, Trained
 from posx.store.writer import RunWriter, locked
 from posx.training.trainer import Trainer

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from posx.config.schema import ModelSettings
+from posx.config.sections import ModelSettings
 from posx.encodings.base import Encoding
-from posx.model.attention import attend
+from posx.model.attention.dispatch import attend
 
 # The tokens [B, T] and the embeddings [vocab, D], where a layer's input is nothing but those rows.
 Lookup = tuple[Tensor, Tensor]

@@ -11,16 +11,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from posx.config.presentation import Presentation
+from posx.config.sections import ReportSettings
 from posx.errors import InputError, warn
-from posx.reports import boards, choices, latex, markdown, outputs, paper, selection
-from posx.reports.arranging import unmatched
-from posx.reports.comparison import check_baseline, pairings
+from posx.reports import outputs
+from posx.reports.analysis import best
+from posx.reports.analysis.comparison import check_baseline, pairings
+from posx.reports.analysis.groups import unmatched
+from posx.reports.data import select_runs
+from posx.reports.data.io import to_csv, to_json
+from posx.reports.data.merge import merge
+from posx.reports.data.rows import Row
+from posx.reports.data.sources import Sources, read_sources
 from posx.reports.document import Document
-from posx.reports.exchange import to_csv, to_json
-from posx.reports.merging import merge
-from posx.reports.rows import Row
-from posx.reports.sources import Sources, read_sources
+from posx.reports.render import latex, markdown, tensorboard
 from posx.reports.text import plain
 from posx.store.folders import Results
 
@@ -36,17 +39,19 @@ FORMATS: dict[str, Callable[[Document], str]] = {
 class View:
     """Which rows a report shows, and how."""
 
-    asked: dict[str, Any] = field(default_factory=dict)  # keys of Presentation, for this time only
+    asked: dict[str, Any] = field(
+        default_factory=dict
+    )  # keys of ReportSettings, for this time only
     # Gives the rows that a sweep asks for, and says which of them are missing.
     of_sweep: Callable[[list[Row]], tuple[list[Row], list[str]]] | None = None
-    look: Presentation | None = None  # in place of the one that the folder keeps
+    look: ReportSettings | None = None  # in place of the one that the folder keeps
 
 
 def read_report(sources: list[Path], out: Path, view: View) -> tuple[Document, Sources]:
     """With no sources, the report is of `out` itself. Writes nothing."""
     found = read_sources(sources or [out])
     rows, missing = view.of_sweep(found.rows) if view.of_sweep else (found.rows, [])
-    look = view.look or Results(sources[0] if sources else out).read_presentation()
+    look = view.look or Results(sources[0] if sources else out).read_report_settings()
     document = select(rows, look, view.asked)
     document.problems += [*found.problems, *missing]
     return document, found
@@ -70,14 +75,16 @@ def write_report(sources: list[Path], out: Path, view: View, with_figures: bool)
             "report.tex": latex.render(document),
         }.items():
             document.written.append(outputs.write(out, name, text))
-        document.written.append(paper.write(document, out / "tables"))
+        document.written.append(latex.write_tables(document, out / "tables"))
         if with_figures:
-            from posx.reports import page  # matplotlib takes most of a second to import
+            from posx.reports.render import html  # matplotlib takes most of a second to import
 
-            document.written += page.write(document, found, out)
+            document.written += html.write(document, found, out)
         if document.look.tensorboard:
             with _forgiving("tensorboard", view.asked):
-                document.written.append(boards.write(found, document.rows, out / "tensorboard"))
+                document.written.append(
+                    tensorboard.write(found, document.rows, out / "tensorboard")
+                )
     return document
 
 
@@ -90,17 +97,17 @@ def has_figures(out: Path) -> bool:
     return outputs.own_path(out, "report.html").exists()
 
 
-def select(rows: list[Row], kept: Presentation, asked: dict[str, Any]) -> Document:
+def select(rows: list[Row], kept: ReportSettings, asked: dict[str, Any]) -> Document:
     look = kept.model_copy(update=asked)
-    chosen: list[choices.Choice] = []
+    chosen: list[best.Choice] = []
     with _forgiving("where", asked):
-        rows = selection.where(rows, look.where)
+        rows = select_runs.matching_rows(rows, look.where)
     with _forgiving("best", asked):
-        rows, chosen = choices.best(rows, look.best) if look.best else (rows, [])
+        rows, chosen = best.best(rows, look.best) if look.best else (rows, [])
     document = Document(rows, choices=chosen, look=look)
     if look.x:
         with _forgiving("x", asked):
-            choices.check_setting(document.panels, "--x", look.x)
+            best.check_setting(document.panels, "--x", look.x)
     if baseline := look.baseline and plain(look.baseline):
         with _forgiving("baseline", asked):
             check_baseline(document.panels, baseline)

@@ -6,15 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from posx.config.presentation import Presentation
+from posx.config.sections import ReportSettings
 from posx.reports import notes, tables
-from posx.reports.arranging import arrange
-from posx.reports.choices import Choice
-from posx.reports.comparison import difference, other_settings, pairings
-from posx.reports.grouping import group
-from posx.reports.rows import Row
-from posx.reports.series import Panel, Series
-from posx.reports.set_up import set_up
+from posx.reports.analysis.best import Choice
+from posx.reports.analysis.comparison import difference, other_settings, pairings
+from posx.reports.analysis.groups import arrange, group
+from posx.reports.analysis.series import Panel, Series
+from posx.reports.data.rows import Row
+from posx.reports.notes import set_up
 from posx.reports.tables import Table
 
 
@@ -40,7 +39,7 @@ class Document:
     baseline: str | None = None
     choices: list[Choice] = field(default_factory=list)
     written: list[Path] = field(default_factory=list)
-    look: Presentation = field(default_factory=Presentation)
+    look: ReportSettings = field(default_factory=ReportSettings)
 
     @cached_property
     def panels(self) -> list[Panel]:

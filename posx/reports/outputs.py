@@ -7,9 +7,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from posx.errors import InputError, warn
-from posx.reports.exchange import csv_reader, read_csv
-from posx.reports.merging import merit, same_weights
-from posx.reports.rows import Row
+from posx.reports.data.io import csv_reader, read_csv
+from posx.reports.data.merge import merit, same_weights
+from posx.reports.data.rows import Row
 from posx.reports.text import counted
 from posx.store import files
 from posx.store.folders import NewerFormat, Results

@@ -4,16 +4,15 @@ import math
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from posx.config.identity import parent_of
-from posx.config.requests import PLAIN
+from posx.config.identity import PLAIN, parent_of
 from posx.reports import notes
-from posx.reports.choices import Choice
-from posx.reports.comparison import difference, other_settings, pairings
+from posx.reports.analysis.best import Choice
+from posx.reports.analysis.comparison import difference, other_settings, pairings
+from posx.reports.analysis.series import Panel, Series
+from posx.reports.analysis.statistics import Estimate
+from posx.reports.data.rows import Row
+from posx.reports.data.settings import parsed
 from posx.reports.notes import UNSOLVED
-from posx.reports.rows import Row
-from posx.reports.series import Panel, Series
-from posx.reports.settings import parsed
-from posx.reports.statistics import Estimate
 from posx.reports.text import plain
 from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
 

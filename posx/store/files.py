@@ -1,4 +1,4 @@
-"""Reading and writing whole files, so that no reader ever sees half of one."""
+"""Whole files and locks, so that no reader ever sees half of another process's work."""
 
 import json
 import os
@@ -8,7 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from posx.errors import FileError
+from filelock import FileLock, Timeout
+
+from posx.errors import FileError, PosxError, warn
 
 TEMPORARY_SUFFIX = ".tmp"
 
@@ -62,3 +64,33 @@ def read_json(path: Path) -> Any:
 
 def damaged(path: Path, why: str) -> FileError:
     return FileError(f"{path} is damaged or foreign: {why}")
+
+
+class Busy(PosxError):
+    """Another process holds the run."""
+
+
+@contextmanager
+def holding(path: Path, wait: bool) -> Iterator[None]:
+    """The system frees the lock when its holder dies, wherever the file system has `flock`."""
+    lock = FileLock(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            _warn_if_it_may_be_stale(path)
+            if not wait:
+                raise Busy(f"another posx is working on {path.name}") from None
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _warn_if_it_may_be_stale(path: Path) -> None:
+    """Without `flock`, the lock is a file that names its holder, and outlives a dead node."""
+    with suppress(OSError):
+        if path.stat().st_size:
+            warn(f"if no posx is working on this folder any more, remove the lock file {path}")

@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from posx.config.identity import PLAIN, ScoreRequest, missed_corrections
 from posx.config.plugins import RUN_RECORD, Plugin
-from posx.config.presentation import Presentation
-from posx.config.requests import PLAIN, ScoreRequest
-from posx.config.revisions import missed_corrections
+from posx.config.sections import ReportSettings
 from posx.errors import FileError, InputError, suggest, warn
 from posx.store import files
-from posx.store.locks import holding
+from posx.store.files import holding
 from posx.store.records import FORMAT_VERSION, CurvePoint, RunRecord, Score, ValidationPoint
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -163,21 +162,21 @@ class Results:
         hint = suggest(str(reference), [*names, *also])
         raise InputError(f"no run '{reference}' in {self.path / 'runs'}; {hint}")
 
-    def keep_presentation(self, look: Presentation | None) -> None:
+    def keep_report_settings(self, look: ReportSettings | None) -> None:
         """A config's `report:` section, for all later tables. None keeps the last one."""
         if look is not None:
-            files.write_json(self._presentation_path, look.model_dump(exclude_defaults=True))
+            files.write_json(self._report_settings_path, look.model_dump(exclude_defaults=True))
 
-    def read_presentation(self) -> Presentation:
-        path = self._presentation_path
+    def read_report_settings(self) -> ReportSettings:
+        path = self._report_settings_path
         try:
-            return _parse(Presentation, files.read_json(path) if path.is_file() else {}, path)
+            return _parse(ReportSettings, files.read_json(path) if path.is_file() else {}, path)
         except FileError as error:
             warn(str(error))
-            return Presentation()
+            return ReportSettings()
 
     @property
-    def _presentation_path(self) -> Path:
+    def _report_settings_path(self) -> Path:
         return self.path / "runs" / ".report.json"
 
     def mark_latest(self, name: str) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from posx.config.requests import ScoreRequest
+from posx.config.identity import ScoreRequest
 from posx.tasks.metrics import METRICS, NATS_PER_BIT, USUAL_METRICS
 
 # Format 2 only adds keys, so a default here says what a file of format 1 meant.

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from posx.config.cells import RunFinder
 from posx.config.identity import DATA_KEY
+from posx.config.load import RunFinder
 from posx.config.plugins import RUN_RECORD
-from posx.config.resolved import Config, restore
+from posx.config.resolve import Config, restore
 from posx.errors import FileError, OptionError
-from posx.model.building import new_model
-from posx.model.prediction import predict
+from posx.model.build import new_model
+from posx.model.generate import predict
 from posx.model.transformer import Transformer
 from posx.store import files, tensors
 from posx.store.folders import Results, RunFolder

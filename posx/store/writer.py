@@ -10,10 +10,10 @@ import yaml
 from pydantic import BaseModel
 
 from posx.config.plugins import RUN_RECORD
-from posx.config.resolved import Config
+from posx.config.resolve import Config
 from posx.store import files, tensors
+from posx.store.files import holding
 from posx.store.folders import RunFolder, plugin_paths
-from posx.store.locks import holding
 from posx.store.records import FORMAT_VERSION, RunRecord, Score
 
 

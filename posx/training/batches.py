@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posx.config.resolved import Config
+from posx.config.resolve import Config
 from posx.devices import send
 from posx.tasks.base import UNSCORED, Task
 from posx.tasks.checked import generate

@@ -5,8 +5,8 @@ from functools import cache
 from typing import Any
 
 from posx.config.components import Component
-from posx.config.requests import ScoreRequest
-from posx.config.resolved import Config
+from posx.config.identity import ScoreRequest
+from posx.config.resolve import Config
 from posx.encodings.base import REWRITING_HOOKS, common_option
 from posx.tasks.base import UNSCORED
 from posx.tasks.streams import Stream

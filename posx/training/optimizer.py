@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from posx.config.schema import TrainSettings
+from posx.config.sections import TrainSettings
 from posx.model.transformer import Transformer
 
 MOMENTUM = 0.9
@@ -50,7 +50,7 @@ def clipping_factor(norm: Tensor, clip: float) -> Tensor:
     return (clip / (norm + 1e-6)).clamp_(max=1)
 
 
-class SameShape:
+class MuonGroup:
     """Matrices of one shape, which become views of one tensor so that one operation moves all."""
 
     def __init__(self, matrices: list[nn.Parameter]) -> None:
@@ -92,7 +92,7 @@ class Optimizer:
                 self.state[f"{name}.mean"] = torch.zeros_like(p)
                 self.state[f"{name}.square"] = torch.zeros_like(p)
                 self.state[f"{name}.step"] = p.new_zeros(())
-        self.groups = [SameShape(matrices) for matrices in by_shape.values()]
+        self.groups = [MuonGroup(matrices) for matrices in by_shape.values()]
         for shape, group in zip(by_shape, self.groups, strict=True):
             self.state[f"{shape}.momentum"] = group.momentum
 

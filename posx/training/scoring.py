@@ -1,29 +1,32 @@
 """Scoring a model on held-out examples."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from posx.config.requests import ScoreRequest
-from posx.config.resolved import Config
-from posx.config.revisions import score_revision
+from posx.config.identity import ScoreRequest, score_revision
+from posx.config.resolve import Config
 from posx.encodings.base import Encoding
 from posx.encodings.methods import extend
-from posx.model.building import seeded
-from posx.model.pace import pacing
+from posx.model.attention.context import attention_context
+from posx.model.build import seeded
 from posx.model.transformer import Transformer
 from posx.store.records import Score
 from posx.tasks import checked
 from posx.tasks.base import UNSCORED, Task
 from posx.tasks.metrics import EXACT_MATCH, METRICS
 from posx.training.batches import Batch, Split, held_out_batch, testing
-from posx.training.tallies import Tally, tally
 
+# Takes tokens [B, T], with the keywords `positions` and `last`, and gives logits [B, last, vocab].
+Forward = Callable[..., Tensor]
+_HOPELESS = 1e-3
 Progress = Callable[[float], None]  # gets the number of examples done so far
 
 # Tokens in one forward pass, times the model's width: on a CPU, about what stays in the cache.
@@ -35,6 +38,83 @@ _SMALLEST_SHARE = 2**-12  # of attention's usual block, below which nothing more
 _FIRST_TOKENS, _FIRST_AT_LEAST = 2**15, 16
 _TEST_TOKENS, _TEST_AT_LEAST = 2**18, 32
 _BINS_PER_DOUBLING = 4
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over examples, so that tallies add up."""
+
+    examples: int = 0
+    exact: int = 0
+    tokens: int = 0
+    right: int = 0
+    total_loss: float = 0.0
+    exact_guesses: float = 0.0
+    baseline_loss: float = 0.0
+    # Only with fixed targets.
+    example_losses: tuple[float, ...] = ()
+    by_position: Any = 0  # [2, Q]: the total loss at each position, and the targets there
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(**{key: value + getattr(other, key) for key, value in vars(self).items()})
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.total_loss)
+
+    @property
+    def token_accuracy(self) -> float:
+        return self.right / self.tokens
+
+    @property
+    def exact_match(self) -> float:
+        return self.exact / self.examples
+
+    @property
+    def loss(self) -> float:
+        return self.total_loss / self.tokens
+
+    @property
+    def collapsed(self) -> bool:
+        """No example was right, and at this token accuracy hardly any would be."""
+        hopeful_accuracy = (self.right + 1) / (self.tokens + 2)
+        return not self.exact and hopeful_accuracy ** (self.tokens / self.examples) < _HOPELESS
+
+    @property
+    def scores(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("token_accuracy", "exact_match", "loss")}
+
+
+@torch.inference_mode()
+def tally(
+    forward: Forward, batches: Iterable[Batch], chance: float = 0, only_last: int | None = None
+) -> Tally:
+    """`chance` is the token accuracy of a guess. With `only_last`, no earlier target counts."""
+    total = Tally()
+    for batch in batches:
+        targets = batch.targets
+        with torch.autocast(targets.device.type, enabled=False):
+            logits = forward(batch.tokens, positions=batch.positions, last=targets.shape[1])
+        if only_last:
+            total += _losses_in_detail(logits, targets, only_last)
+            logits, targets = logits[:, -only_last:], targets[:, -only_last:]
+        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+        # A logit of -inf would leave the loss finite.
+        loss = torch.where(logits.sum().isfinite(), loss, torch.nan)
+        counts = (targets != UNSCORED).sum(1).tolist()
+        hits = (logits.argmax(-1) == targets).sum(1).tolist()
+        exact = sum(hit == count for hit, count in zip(hits, counts, strict=True))
+        guesses = sum(chance**count for count in counts)
+        total += Tally(len(counts), exact, sum(counts), sum(hits), loss.item(), guesses)
+    return total
+
+
+def _losses_in_detail(logits: Tensor, targets: Tensor, last: int) -> Tally:
+    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    losses, scored = losses.view_as(targets).cpu(), (targets != UNSCORED).cpu()
+    of_examples = losses[:, -last:].sum(1) / scored[:, -last:].sum(1)
+    by_position = np.stack([losses.sum(0).numpy(), scored.sum(0).numpy()])
+    return Tally(example_losses=tuple(of_examples.tolist()), by_position=by_position)
 
 
 @dataclass(frozen=True)
@@ -67,7 +147,7 @@ class HeldOut:
                 # Seeded in case a plug-in draws random numbers even now.
                 with (
                     seeded("score", *self.split, self.length, left[0], device=device),
-                    pacing(share=share, on_block=on_block),
+                    attention_context(share=share, on_block=on_block),
                 ):
                     found = tally(model, [batch.to(device)], chance, self.task.fixed_targets)
                 total += replace(found, baseline_loss=baseline_loss(self.task, batch))

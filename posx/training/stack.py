@@ -14,7 +14,7 @@ from torch.func import functional_call, vmap
 
 from posx import devices
 from posx.errors import PosxError
-from posx.model.pace import pacing
+from posx.model.attention.context import attention_context
 from posx.tasks.base import UNSCORED
 from posx.training.batches import Batch, training_batch
 from posx.training.optimizer import BETAS, EPSILON, clipping_factor, muon_step
@@ -116,7 +116,7 @@ class Stack:
         tokens = batch.tokens.unflatten(0, (count, -1))
         positions = None if batch.positions is None else batch.positions.unflatten(0, (count, -1))
         for_all = vmap(forward, in_dims=(0, 0, None if positions is None else 0))
-        with pacing(fused=False), devices.autocast(first.precision, first.device):
+        with attention_context(fused=False), devices.autocast(first.precision, first.device):
             logits = for_all({**self.parameters, **self.buffers}, tokens, positions)
         targets = batch.targets.view(count, -1)
         each = F.cross_entropy(logits.flatten(0, 2).float(), targets.flatten(), reduction="none")

@@ -9,16 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from posx import devices
-from posx.config.resolved import Config
-from posx.config.schema import TrainSettings
+from posx.config.resolve import Config
+from posx.config.sections import TrainSettings
 from posx.errors import Diverged
-from posx.model.building import load_parent, new_model, seeded
+from posx.model.build import load_parent, new_model, seeded
 from posx.store.records import CurvePoint, ValidationPoint
 from posx.tasks.base import UNSCORED
 from posx.training.batches import VALIDATION, Batch, training_batch
 from posx.training.optimizer import Optimizer
-from posx.training.scoring import HeldOut, Progress
-from posx.training.tallies import Tally
+from posx.training.scoring import HeldOut, Progress, Tally
 
 VALIDATION_EXAMPLES = 512
 STOP_CHECK_EVERY = 25  # steps; not a setting, since it decides the weights

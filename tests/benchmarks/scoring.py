@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from posx import devices
-from posx.model.building import new_model
+from posx.model.build import new_model
 from posx.training.batches import held_out_batch
 from tests.benchmarks import peer
 from tests.benchmarks.timing import default_config, fastest, in_turns, print_table, ratio, spread

@@ -16,7 +16,7 @@ import posx
 from posx import devices
 from posx.tasks.metrics import EXACT_MATCH
 from posx.training.batches import VALIDATION, held_out_batch, training_batch
-from posx.training.tallies import Tally, tally
+from posx.training.scoring import Tally, tally
 from posx.training.trainer import STOP_CHECK_EVERY, VALIDATION_EXAMPLES, averaging_rate
 from tests.benchmarks import peer
 from tests.benchmarks.timing import default_config, print_table, seconds

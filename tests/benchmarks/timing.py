@@ -5,8 +5,8 @@ import time
 
 import torch
 
+from posx.config.load import load_study
 from posx.config.recipes import RECIPES
-from posx.config.study import load_study
 
 
 def default_config(encoding, task, seed=0):

@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 import posx
-from posx.cli.application import app
+from posx.cli.app import app
 from posx.config.presets import SCHEMA_FILE, preset_files
-from posx.jobs.breaking import bracket
+from posx.jobs.find_break import bracket
 from tests.helpers import documented, environment, python, tiny, weights, write_config
 
 
@@ -48,7 +48,7 @@ def test_rm_asks_first(cli, swept, monkeypatch):
     assert cli("rm", "--failed", "--json").json == []
     monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
     for agreed, left in ((False, 8), (True, 6)):
-        monkeypatch.setattr("posx.cli.study.confirm", lambda *_, agreed=agreed, **__: agreed)
+        monkeypatch.setattr("posx.cli.results.confirm", lambda *_, agreed=agreed, **__: agreed)
         cli("rm", "--where", "task=copy", "--where", "seed=1", expect=int(not agreed))
         assert len(weights(swept)) == left
     assert "copy-s1" not in (swept / "results.csv").read_text()

@@ -8,11 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import posx
+from posx.config.load import load_study
 from posx.config.presets import preset_files
-from posx.config.resolved import restore
-from posx.config.schema import EvalSettings, ModelSettings, TrainSettings
-from posx.config.slurm import minutes_in
-from posx.config.study import load_study
+from posx.config.resolve import restore
+from posx.config.sections import EvalSettings, ModelSettings, TrainSettings, minutes_in
 from posx.errors import PosxWarning
 from posx.jobs.plan import plan
 from tests.helpers import ROOT, write_config

@@ -5,12 +5,8 @@ import pytest
 import torch
 
 import posx
-from posx.diagnostics import diagnosis, inspection
-from posx.diagnostics.encoding_figures import (
-    bias_by_distance,
-    influence_by_distance,
-    score_by_distance,
-)
+from posx.diagnostics.failure import diagnosis
+from posx.diagnostics.plots import bias_by_distance, influence_by_distance, score_by_distance
 from posx.encodings import ENCODINGS
 from tests.helpers import close, encoding_of, tiny
 
@@ -76,6 +72,6 @@ def test_measurements_of_attention_that_is_known_to_be_even():
     assert found.ladder[-1].entropy.mean() == pytest.approx(sum(map(math.log, range(31, 60))) / 29)
     assert set(found.ladder[-1].distances) == {29}
     assert found.probes["shifted"].why_not == "it changes no logit" and not found.drift.any()
-    close(inspection.attention_maps(run, 28)[1, 0, 3, :5], [0.25, 0.25, 0.25, 0.25, 0])
-    pooled = inspection.attention_maps(run, 1000)
+    close(diagnosis.attention_maps(run, 28)[1, 0, 3, :5], [0.25, 0.25, 0.25, 0.25, 0])
+    pooled = diagnosis.attention_maps(run, 1000)
     assert pooled.shape == (2, 2, 256, 256) and (pooled.sum(-1) - 1).abs().max() < 1e-4

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import posx
-from posx.diagnostics import diagnosis
+from posx.diagnostics.failure import diagnosis
 from tests.helpers import python, tiny
 
 

@@ -11,8 +11,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 from x_transformers import x_transformers as xt
 
 import posx
-from posx.model.entmax import entmax
-from posx.model.reference import open_block
+from posx.model.attention.reference import entmax, open_block
 from tests.helpers import close, encoding_of
 
 LENGTH = 200

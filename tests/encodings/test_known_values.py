@@ -8,7 +8,7 @@ import torch
 import posx
 from posx.encodings.t5 import bucket
 from posx.errors import PosxWarning
-from posx.model.reference import logits_of, open_block
+from posx.model.attention.reference import logits_of, open_block
 from tests.helpers import close, encoding_of
 
 

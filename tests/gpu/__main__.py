@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import posx
-from posx import devices, torch_state
+from posx import devices
 from posx.encodings import ENCODINGS
 from tests.gpu.parts import PARTS
 
@@ -56,7 +56,7 @@ def main(words):
 
 def _attempt(part, device, encodings):
     started = time.monotonic()
-    with redirect_stdout(io.StringIO()) as text, torch_state.pinned():
+    with redirect_stdout(io.StringIO()) as text, devices.pinned():
         try:
             passed = part(device, encodings)
         except Exception:

@@ -6,7 +6,7 @@ import time
 import torch
 
 import posx
-from posx.config.study import load_study
+from posx.config.load import load_study
 from posx.training.stack import Stack
 from posx.training.trainer import Trainer
 from tests.benchmarks import stacks

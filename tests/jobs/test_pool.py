@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from posx import devices
-from posx.config.study import load_study
+from posx.config.load import load_study
 from posx.errors import PosxError
-from posx.jobs import pool, processes, stacks
+from posx.jobs.local import pool, worker
 from posx.jobs.plan import plan
 from posx.jobs.signals import StopFlag
 from posx.jobs.slots import Slot
@@ -55,7 +55,7 @@ class Box:
 
 @pytest.fixture
 def box(monkeypatch):
-    monkeypatch.setattr(processes, "_START", STAND_IN)
+    monkeypatch.setattr(worker, "_START", STAND_IN)
     return Box()
 
 
@@ -132,7 +132,7 @@ def test_stacks_leave_no_gpu_idle(box, gpus, sizes):
 
 
 def test_stacks_fit_their_share_of_free_memory(box, monkeypatch):
-    monkeypatch.setattr(stacks, "default_size", lambda job, memory: memory // GIB)
+    monkeypatch.setattr(plan, "default_size", lambda job, memory: memory // GIB)
     box.sweep(["good"], each=2, stack=None, memory=11 * GIB)
     assert [len(names) for _, names in box.orders] == [4, 4, 4]
 
@@ -176,7 +176,7 @@ main()
 
 
 def test_the_failure_that_a_real_worker_recorded_is_withdrawn_if_its_gpu_was_at_fault(monkeypatch):
-    monkeypatch.setattr(processes, "_START", PROVES_UNTIL_BROKEN)
+    monkeypatch.setattr(worker, "_START", PROVES_UNTIL_BROKEN)
     Path("breaks.py").write_text(BREAKS_ITS_GPU)
     box = Box(runs=2, encoding="./breaks.py")
     with pytest.raises(PosxError, match=r"GPU 0: a test product came to 0"):

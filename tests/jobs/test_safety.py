@@ -12,9 +12,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import posx
-from posx.config.study import load_study
-from posx.model.building import new_model
-from posx.model.pace import pacing
+from posx.config.load import load_study
+from posx.model.attention.context import attention_context
+from posx.model.build import new_model
 from posx.store.folders import RunFolder
 from posx.store.writer import locked
 from posx.training import cost
@@ -157,7 +157,7 @@ def test_the_estimate_of_scoring_is_near_the_operations_that_torch_counts(task, 
     (config,) = load_study({"recipe": 2, "task": task, "encoding": encoding}).cells
     batch = held_out_batch(config, config.build_task(), 2048, ("test", 0), 1)
     # The counter can't see into the CPU's fused kernel.
-    with FlopCounterMode(display=False) as counter, pacing(fused=False), torch.no_grad():
+    with FlopCounterMode(display=False) as counter, attention_context(fused=False), torch.no_grad():
         new_model(config)(batch.tokens, last=batch.targets.shape[1], block_size=16)
     estimate = cost.example_operations(config, config.plain_request(2048))
     assert estimate == pytest.approx(counter.get_total_flops(), rel=0.15)

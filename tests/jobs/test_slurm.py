@@ -13,14 +13,14 @@ import pytest
 import torch
 
 import posx
-from posx.config.slurm import SlurmSettings
-from posx.config.study import load_study
+from posx.config.load import load_study
+from posx.config.sections import SlurmSettings
 from posx.errors import InputError
-from posx.jobs import slurm as posx_slurm
-from posx.jobs.bundles import bundle
 from posx.jobs.plan import plan
 from posx.jobs.signals import StopFlag
 from posx.jobs.slots import Resources
+from posx.jobs.slurm import queue as posx_slurm
+from posx.jobs.slurm.bundles import bundle
 from posx.store.folders import Results
 from tests.helpers import (
     ROOT,

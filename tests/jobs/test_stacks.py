@@ -8,13 +8,12 @@ import torch
 from safetensors.torch import load
 
 import posx
-from posx.config.study import load_study
-from posx.jobs import stacks
-from posx.jobs.execution import Executor
-from posx.jobs.plan import plan
+from posx.config.load import load_study
+from posx.jobs.executor import Executor
+from posx.jobs.plan import default_stack_size, group_stacks, plan
 from posx.jobs.signals import Interrupted, stop_on_signals
+from posx.store.files import Busy
 from posx.store.folders import Results
-from posx.store.locks import Busy
 from posx.store.writer import locked
 from posx.training.stack import Stack
 from tests.helpers import close, interrupt_at, tiny, weights
@@ -47,10 +46,10 @@ def assert_as_if_alone(jobs):
 def test_only_seeds_rates_and_weight_decay_share_a_stack():
     grid = {"seed": [0, 1], "train.lr": [1, 2], "train.weight_decay": [0, 1], "train.clip": [1, 2]}
     jobs = jobs_of({}, grid=grid)
-    assert [len(stack) for stack in stacks.group(jobs, 16)] == [8, 8]
-    assert [len(stack) for stack in stacks.group(jobs, 7)] == [4] * 4
-    assert stacks.group(jobs, 1) == [[job] for job in jobs]
-    for stack in stacks.group(jobs_of({"recipe": 1}, grid=grid), 16):  # seeds differ in lengths
+    assert [len(stack) for stack in group_stacks(jobs, 16)] == [8, 8]
+    assert [len(stack) for stack in group_stacks(jobs, 7)] == [4] * 4
+    assert group_stacks(jobs, 1) == [[job] for job in jobs]
+    for stack in group_stacks(jobs_of({"recipe": 1}, grid=grid), 16):  # seeds differ in lengths
         assert len({(job.config.seed, job.config.train.clip) for job in stack}) == 1
 
 
@@ -58,13 +57,13 @@ def test_runs_with_logit_noise_train_alone():
     noisy = {"name": "nope", "logit_noise": 1}
     for encoding in (noisy, {"name": "mix", "parts": ["rope", noisy]}):
         jobs = jobs_of(encoding=encoding)
-        assert stacks.group(jobs, 16) == [[job] for job in jobs]
+        assert group_stacks(jobs, 16) == [[job] for job in jobs]
 
 
 def test_a_stack_is_sized_to_memory():
     (small,), (large,) = (jobs_of({"model.width": width}, grid={}) for width in (64, 2048))
-    assert stacks.default_size(small, 80 * 10**9) > stacks.default_size(large, 80 * 10**9) > 1
-    assert stacks.default_size(large, 10**9) == 1
+    assert default_stack_size(small, 80 * 10**9) > default_stack_size(large, 80 * 10**9) > 1
+    assert default_stack_size(large, 10**9) == 1
 
 
 def test_a_killed_stack_resumes_in_another_grouping(monkeypatch):

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import posx
-from posx.config.study import load_study
-from posx.model.building import seeded
-from posx.model.pace import pacing
-from posx.model.reference import rewrites_attention
+from posx.config.load import load_study
+from posx.model.attention.context import attention_context
+from posx.model.attention.reference import rewrites_attention
+from posx.model.build import seeded
 from posx.store.folders import RunFolder
 from posx.training.stack import Stack
 from posx.training.trainer import Trainer
@@ -59,7 +59,10 @@ def test_gradients_and_long_scores_are_the_cpus(name, as_if_on_cuda):
         trainer.step = 5
         loss = trainer.loss_on(trainer.next_batch())
         gradients = torch.autograd.grad(loss, list(trainer.model.parameters()))
-        with torch.no_grad(), pacing(share=2**-12):  # several blocks, at a length that is cheap
+        with (
+            torch.no_grad(),
+            attention_context(share=2**-12),
+        ):  # several blocks, at a length that is cheap
             return loss, *gradients, trainer.model(torch.arange(300).view(2, 150) % 60, last=70)
 
     expected, masks = outcome(), as_if_on_cuda()
@@ -92,7 +95,7 @@ def test_a_stack_never_calls_a_fused_kernel(name, precision, as_if_on_cuda):
 @torch.no_grad()
 def test_a_mask_that_examples_share_is_budgeted_once(name, shared, as_if_on_cuda):
     (q, k, v), masks = torch.randn(3, 8, 2, 128, 8), as_if_on_cuda()
-    with pacing(share=2**14 / 2**26):
+    with attention_context(share=2**14 / 2**26):
         posx.attend(q, k, v, encoding_of(name), inputs=torch.randn(8, 128, 16))
     assert max(mask.numel() for mask in masks) == 2**14
     assert len(masks) == (2 if shared else 16)

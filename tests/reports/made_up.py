@@ -5,11 +5,10 @@ import warnings
 from pathlib import Path
 
 import posx
-from posx.config.requests import PLAIN
-from posx.config.revisions import score_revision
-from posx.config.study import load_study
+from posx.config.identity import PLAIN, score_revision
+from posx.config.load import load_study
 from posx.errors import PosxWarning
-from posx.reports.rows import Row, variant_columns
+from posx.reports.data.rows import Row, variant_columns
 from posx.store.folders import Results
 from posx.store.records import FORMAT_VERSION, RunRecord, Score, Trained
 

@@ -6,9 +6,9 @@ import pytest
 from matplotlib.text import Text
 
 from posx import encodings
-from posx.reports import curves, plots
+from posx.reports.data.sources import read_sources
 from posx.reports.document import Document
-from posx.reports.sources import read_sources
+from posx.reports.plots import by_length, curves
 from posx.store.folders import RunFolder
 from tests.helpers import python
 from tests.reports.made_up import made_up_folder, made_up_rows
@@ -19,7 +19,7 @@ def test_any_number_of_built_in_encodings_can_be_told_apart(monkeypatch, count, 
     for index in range(count):
         monkeypatch.setitem(encodings._REGISTRY, f"new{index}", "nope:NoPE")
     rows = [row for n in range(count) for row in made_up_rows([1, 0], {"encoding": f"new{n}"})]
-    figure = plots.best_figure(Document(rows).panels[0], "exact_match")
+    figure = by_length.best_figure(Document(rows).panels[0], "exact_match")
     assert (
         sum(not axes.images and axes.get_label() != "<colorbar>" for axes in figure.axes)
         == plots_of_lines

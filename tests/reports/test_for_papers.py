@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 import posx
-from posx.reports.statistics import seeds_to_tell
+from posx.reports.analysis.statistics import seeds_to_tell
 from tests.helpers import documented, tiny, write_config
 from tests.reports.made_up import made_up_folder, markdown
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from posx.config.requests import Variant
+from posx.config.identity import Variant
 from posx.errors import PosxWarning
-from posx.reports.merging import merge
+from posx.reports.data.merge import merge
 from tests.helpers import write_config
 from tests.reports.made_up import DATA, cells, made_up_folder, made_up_rows, markdown
 

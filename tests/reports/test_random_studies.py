@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import pytest
 
-from posx.config import revisions
-from posx.config.requests import PLAIN, Variant
+from posx.config import identity
+from posx.config.identity import PLAIN, Variant
 from posx.errors import InputError
-from posx.reports.choices import best
+from posx.reports.analysis.best import best
+from posx.reports.data.merge import merge
+from posx.reports.data.rows import variant_columns
 from posx.reports.document import Document
-from posx.reports.merging import merge
-from posx.reports.rows import variant_columns
 from tests.reports.made_up import made_up_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::posx.errors.PosxWarning")
@@ -79,7 +79,7 @@ def random_study(rng):
 
 @pytest.fixture(params=range(25))
 def study(request, monkeypatch):
-    monkeypatch.setattr(revisions, "CORRECTIONS", [revisions.Correction(2, "", lambda *_: True)])
+    monkeypatch.setattr(identity, "CORRECTIONS", [identity.Correction(2, "", lambda *_: True)])
     return random_study(random.Random(request.param))
 
 

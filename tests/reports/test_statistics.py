@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from posx.reports.statistics import estimate, paired_difference, reach, wilson
+from posx.reports.analysis.statistics import estimate, paired_difference, reach, wilson
 from posx.reports.tables import number
 
 

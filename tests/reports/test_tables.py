@@ -4,8 +4,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from posx.config.requests import Variant
-from posx.reports.statistics import wilson
+from posx.config.identity import Variant
+from posx.reports.analysis.statistics import wilson
 from posx.tasks.metrics import METRICS, Metric
 from tests.helpers import python, tiny, write_config
 from tests.reports.made_up import cells, made_up_folder, markdown

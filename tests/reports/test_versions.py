@@ -6,11 +6,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from posx.config import recipes, revisions
-from posx.config.requests import PLAIN, Variant
-from posx.reports.exchange import read_csv, to_csv
-from posx.reports.merging import merge
-from posx.reports.migration import parse_variant
+from posx.config import identity, recipes
+from posx.config.identity import PLAIN, Variant
+from posx.reports.data.io import parse_variant, read_csv, to_csv
+from posx.reports.data.merge import merge
 from tests.helpers import ROOT, write_config
 from tests.reports.made_up import DATA, cells, made_up_folder, made_up_rows, markdown
 
@@ -101,8 +100,8 @@ def test_config_reports_the_runs_of_an_earlier_recipe_only_if_it_has_none(cli, a
 @pytest.fixture
 def correct(monkeypatch):
     def add(**options):
-        fix = revisions.Correction(50, "of a slip", lambda e, _, __: e["name"] == "rope", **options)
-        monkeypatch.setattr(revisions, "CORRECTIONS", [fix])
+        fix = identity.Correction(50, "of a slip", lambda e, _, __: e["name"] == "rope", **options)
+        monkeypatch.setattr(identity, "CORRECTIONS", [fix])
 
     return add
 

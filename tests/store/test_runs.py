@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import posx
-from posx.config.study import load_study
+from posx.config.load import load_study
 from posx.store import tensors
-from posx.store.locks import Busy, holding
+from posx.store.files import Busy, holding
 from tests.helpers import (
     ROOT,
     checkpoints,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import posx
-from posx.config.requests import ScoreRequest
+from posx.config.identity import ScoreRequest
 from posx.encodings.fire import FIRE
 from posx.training import scoring
 from tests.helpers import ROOT, close, tiny, weights, write_config

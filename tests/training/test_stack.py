@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from posx.config.study import load_study
+from posx.config.load import load_study
 from posx.training.stack import Stack
 from posx.training.trainer import Trainer
 from tests.helpers import SPECS, close, count_operations, tiny

@@ -1,0 +1,179 @@
+"""report, runs, rm and predict: the commands that read a results folder."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from posx.config.identity import Variant
+from posx.config.recipes import RECIPES
+from posx.config.sections import ReportSettings
+from posx.config.validation import validate
+from posx.errors import FileError, InputError, warn
+from posx.reports import View, notes, refresh, write_report
+from posx.reports.data.rows import Row
+from posx.reports.data.select_runs import list_runs
+from posx.reports.document import Document
+from posx.reports.text import counted
+from posx.store.folders import Results, RunFolder
+
+if TYPE_CHECKING:
+    from posx.config.load import ConfigSource, OverrideSource
+    from posx.config.resolve import Config
+
+References = Sequence[str | Path]
+Place = tuple[str, Variant, int]  # a run, a variant and a length
+
+
+def choose_runs(
+    results: Results, references: References, every: bool, where: Sequence[str] = ()
+) -> list[RunFolder]:
+    """By default, the run trained last."""
+    if every and references:
+        raise InputError("--all: name runs or pass --all, not both")
+    if every and not results.runs():
+        raise InputError(f"--all: there are no runs in {results.path / 'runs'}")
+    named = [results.find(reference) for reference in references]
+    if where:
+        matching = [RunFolder(Path(entry["path"])) for entry in list_runs(results, where)]
+        names = {folder.path.name for folder in named}
+        if not (both := [run for run in matching if not names or run.path.name in names]):
+            raise InputError("--where matches none of the runs that you named")
+        return both
+    return results.runs() if every else named or [results.latest()]
+
+
+def runs_to_remove(
+    results: Results, references: References, failed: bool, where: Sequence[str]
+) -> list[RunFolder]:
+    """Each condition that is given narrows the choice."""
+    if not (references or failed or where):
+        raise InputError("name the runs to delete, or pass --failed or --where")
+    if any(not str(reference).strip() for reference in references):
+        raise InputError("a run's name is empty")
+    chosen = list(dict.fromkeys(choose_runs(results, references, not references, where)))
+    for folder in chosen:
+        if not folder.results:  # so that a folder which merely has a run.json is left alone
+            folder.read_record()
+    return [folder for folder in chosen if not failed or _has_failed(folder)]
+
+
+def remove(folders: list[RunFolder]) -> None:
+    """All or none. The tables are rewritten, and the old results.csv is kept as a copy."""
+    from posx.jobs import state  # which imports torch
+
+    homes = dict.fromkeys(folder.results for folder in folders)
+    state.discard(RunFolder(folder.path.resolve()) for folder in folders)
+    for results in filter(None, homes):
+        if results.runs():
+            refresh(results)
+        elif (results.path / "results.csv").exists():
+            warn(f"no run is left in {results.path}, so its tables stay as they were")
+
+
+def _has_failed(folder: RunFolder) -> bool:
+    with suppress(FileError):
+        return folder.read_record().failure is not None
+    return False
+
+
+def report(
+    sources: Sequence[Path],
+    out: Path,
+    flags: dict[str, Any],
+    config: "ConfigSource | None",
+    overrides: "OverrideSource",
+    trust_code: bool,
+    with_figures: bool,
+) -> Document:
+    """`flags` holds keys of a `report:` section. One that is empty leaves that key as it is."""
+    view = view_of(sources, out, flags, config, overrides, trust_code)
+    document = write_report(list(sources), out, view, with_figures)
+    if not sources and Results(out).runs():
+        Results(out).keep_report_settings(view.look)
+    if flags.get("x") and not with_figures:
+        warn("--x is for the figures, which --tables-only leaves out")
+    for problem in [*document.problems, *notes.outdated(document.panels)]:
+        warn(problem)
+    return document
+
+
+def view_of(
+    sources: Sequence[Path],
+    out: Path,
+    flags: dict[str, Any],
+    config: "ConfigSource | None",
+    overrides: "OverrideSource",
+    trust_code: bool,
+) -> View:
+    if overrides and config is None:
+        raise InputError("--set changes the sweep that --config names; to filter, use --where")
+    given = validate(ReportSettings, "", {key: value for key, value in flags.items() if value})
+    asked = given.model_dump(exclude_unset=True)
+    if config is None:
+        return View(asked)
+    sweep = _Sweep(config, overrides, [*sources, out][0], trust_code)
+    return View(asked, sweep.select, sweep.study.report)
+
+
+class _Sweep:
+    """The scores that a config asks for. This alone needs torch."""
+
+    def __init__(
+        self, config: "ConfigSource", overrides: "OverrideSource", source: Path, trust_code: bool
+    ) -> None:
+        from posx.config.load import load_study, read_overrides
+        from posx.store.runs import run_finder
+
+        given, finder = read_overrides(overrides), run_finder(Results(source), trust_code)
+        self._load = lambda more: load_study(
+            config, given + read_overrides(more), trust_code, finder
+        )
+        self.study = self._load({})
+        self._cells = self.study.cells
+
+    def select(self, rows: list[Row]) -> tuple[list[Row], list[str]]:
+        """Its rows, and a line on any that are missing."""
+        asked, own = _asked(self._cells), max(cell.recipe for cell in self._cells)
+        if not _has_results(rows, asked):
+            for number in sorted((n for n in RECIPES if n < own), reverse=True):
+                with suppress(InputError):  # the config may not be valid under that recipe
+                    if _has_results(rows, earlier := _asked(self._load({"recipe": number}).cells)):
+                        warn(
+                            f"--config: it uses recipe {own}, but its results here are those of "
+                            f"recipe {number}, so those are reported"
+                        )
+                        asked = earlier
+                        break
+        if not (rows := [row for row in rows if _place(row) in asked]):
+            raise InputError("--config: none of its runs is here; run `posx sweep` with it first")
+        return rows, _missing(rows, asked)
+
+
+def _asked(cells: "list[Config]") -> set[Place]:
+    from posx.jobs.plan import plan
+
+    return {(job.name, r.variant, r.length) for job in plan(cells) for r in job.requests}
+
+
+def _place(row: Row) -> Place:
+    return row.run, row.scored_as, row.length
+
+
+def _has_results(rows: list[Row], asked: set[Place]) -> bool:
+    return any(row.status != "pending" and _place(row) in asked for row in rows)
+
+
+def _missing(rows: list[Row], asked: set[Place]) -> list[str]:
+    """Only what has no row: one that is pending or failed speaks for itself."""
+    runs, trained = {run for run, _, _ in asked}, {row.run for row in rows if row.has_weights}
+    lacks = []
+    if absent := runs - {row.run for row in rows}:
+        lacks.append(f"{len(absent)} of the config's {counted(len(runs), 'run')}")
+    if unscored := sum(run in trained for run, _, _ in asked - set(map(_place, rows))):
+        lacks.append(f"{counted(unscored, 'score')} of its trained runs")
+    if not lacks:
+        return []
+    return [
+        f"--config: this report lacks {' and '.join(lacks)}; `posx sweep` makes what is missing"
+    ]

@@ -1,0 +1,109 @@
+"""`train.init_from`: finding the run that another starts from, and checking that it fits."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from posx.config.components import Component
+from posx.config.identity import across_seeds, digest, spell
+from posx.config.sections import Parent
+from posx.errors import OptionError
+
+if TYPE_CHECKING:
+    from posx.config.resolve import Config
+
+KEY = "train.init_from"
+_NAMES_A_DIGEST = re.compile(r"-s\d+-[0-9a-f]+$")
+_NAMES_A_SEED = re.compile(r"-s\d+(-[0-9a-f]*)?$")
+
+
+def is_named(config: "Config", reference: str) -> bool:
+    """By its label, its name, or the start of its name. A seed counts whole: s1 is not s10."""
+    if re.search(r"-s\d+$", reference):
+        reference += "-"
+    return reference in (config.label, f"{config.label}-") or config.name.startswith(reference)
+
+
+def choose(
+    reference: str, found: Sequence["Config"], seed: int, task: Component, encoding: Component
+) -> "Config | None":
+    """The one of these runs that the reference means, for a child with these settings."""
+    if not _NAMES_A_SEED.search(reference):
+        found = [config for config in found if config.seed == seed]
+    if not _NAMES_A_DIGEST.search(reference):
+        # Or the same config, run again, could take its own earlier run for the parent.
+        found = [config for config in found if config.label == reference or not config.parent]
+    preferences: list[Callable[[Config], bool]] = [
+        lambda config: config.label == reference,
+        lambda config: config.parent is None,
+        lambda config: config.task.label == task.label,
+        lambda config: is_same(config.encoding, encoding),
+        lambda config: config.encoding.label == encoding.label,
+    ]
+    for is_preferred in preferences:
+        found = [config for config in found if is_preferred(config)] or found
+    if len(names := list(dict.fromkeys(config.name for config in found))) > 1:
+        raise OptionError(KEY, f"'{reference}' could be {' or '.join(names[:4])}; name one in full")
+    return found[0] if found else None
+
+
+def summary(parent: "Config", child_encoding: Component) -> Parent:
+    return Parent(
+        run=parent.name,
+        encoding=parent.encoding.label,
+        family=digest(across_seeds(parent.to_dict(), parent.code)),
+        seed=parent.seed,
+        length=parent.longest_trained,
+        steps=parent.train.steps + (parent.parent.steps if parent.parent else 0),
+        same_encoding=is_same(parent.encoding, child_encoding),
+        sized_for=parent.sizes.train_length,
+    )
+
+
+def is_same(one: Component, other: Component) -> bool:
+    """Whether the trained parameters of one mean something to the other, options aside."""
+    ours, theirs = ([part.cls for part in (c, *c.parts)] for c in (one, other))
+    return [_source(cls) for cls in ours] == [_source(cls) for cls in theirs]
+
+
+def _source(cls: type) -> tuple[str, str]:
+    return cls.__module__, cls.__name__  # a plug-in's module is named by its digest
+
+
+def with_defaults_of(parent: Component, child: Component) -> Component:
+    """Defaults that follow the training length keep the parent's values, so that tables fit."""
+    if not is_same(parent, child):
+        return child
+    kept = {
+        k: getattr(parent.options, k) for k in parent.derived if getattr(child.options, k) is None
+    }
+    if child.parts:
+        kept["parts"] = list(map(with_defaults_of, parent.parts, child.parts))
+    return child.with_options(**kept)
+
+
+def check_fit(parent: "Config", child: "Config") -> None:
+    def refuse(key: str, problem: str) -> OptionError:
+        return OptionError(key, f"this can't start from {parent.name}, {problem}")
+
+    for key, value in parent.model.model_dump(exclude={"init_std"}).items():
+        if getattr(child.model, key) != value:
+            raise refuse(f"model.{key}", f"which has model.{key}={spell(value)}")
+    if parent.build_task().vocabulary() != child.build_task().vocabulary():
+        raise refuse("task", f"whose task, {parent.task.label}, has another vocabulary")
+    if not is_same(parent.encoding, child.encoding):
+        if child.train.extend:
+            raise refuse("train.extend", f"whose encoding is {parent.encoding.label}")
+        return
+    if parent.train.extend and not child.train.extend:
+        raise refuse(KEY, f"which was extended; set train.extend: {parent.train.extend}")
+    with torch.random.fork_rng(devices=[]):
+        old, new = (c.encoding.cls(c.encoding.options, c.sizes) for c in (parent, child))
+    try:
+        new.load_parent_state(old.state_dict())
+    except RuntimeError as error:
+        raise refuse(
+            "encoding", f"whose {parent.encoding.label} has tables of other sizes"
+        ) from error

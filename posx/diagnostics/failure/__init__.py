@@ -1,0 +1,1 @@
+"""Why a trained run fails past its training length."""

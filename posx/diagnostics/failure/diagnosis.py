@@ -1,0 +1,144 @@
+"""Measuring why a trained run fails past its training length, in memory linear in length."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from posx.diagnostics.failure import answers
+from posx.diagnostics.failure.answers import NO_SOURCE, Answers, Progress
+from posx.diagnostics.failure.probes import Probe, room_past_training, run_probes
+from posx.diagnostics.failure.verdict import Verdict, judge
+from posx.encodings.base import Block
+from posx.model.attention.reference import logits_of, open_block, weights_of
+from posx.store.runs import Run
+from posx.training.batches import Batch
+
+_TOKENS_PER_LENGTH = 16_384
+_SOURCES_PER_EXAMPLE = 128
+_SHIFTS = 17
+_MAP_SIZE = 256
+_QUERIES = 32  # of each example, for a mean
+
+
+@dataclass(frozen=True)
+class AtLength:
+    """The model on test examples of one length, with nothing changed."""
+
+    batch: Batch
+    answers: Answers
+    distances: np.ndarray  # back to the answer, for a sample of scored tokens, if the task says
+    marks_at_distance: np.ndarray
+    entropy: Tensor  # [layers, H], in nats, at scored tokens
+
+    @property
+    def length(self) -> int:
+        return self.batch.tokens.shape[1]
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Of the scored tokens, pooled over examples."""
+        return self.length - self.batch.targets.shape[1] + self.answers.scored.nonzero()[1]
+
+    @property
+    def marks(self) -> np.ndarray:
+        return self.answers.marks[self.answers.scored]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    ladder: list[AtLength]  # from the training length to the one examined
+    shifts: list[int]
+    drift: Tensor  # [shifts, layers, H]: the change in the previous token's score, when shifted
+    probes: dict[str, Probe]
+    verdict: Verdict
+
+
+@torch.inference_mode()
+def diagnose(run: Run, length: int) -> Diagnosis:
+    trained = run.config.longest_trained
+    rungs = dict.fromkeys(round(trained * (length / trained) ** (rung / 5)) for rung in range(6))
+    same = length if run.config.build_task().fixed_targets else None  # examples at every rung
+    ladder = [_measure(run, n, max(2, _TOKENS_PER_LENGTH // (same or n))) for n in rungs]
+    shifts = answers.spread(np.arange(room_past_training(run, length) + 1), _SHIFTS)
+    few = answers.examples(run, trained, 8)
+    scores = torch.stack([neighbour_score(run, answers.moved(few, s)) for s in shifts])
+    # A head that can't see the previous token has no score there to drift.
+    drift = (scores - scores[0]).masked_fill(scores == scores[0], 0)
+    probes = run_probes(run, ladder[-1].batch, ladder[-1].answers, ladder[-1].distances)
+    return Diagnosis(ladder, shifts, drift, probes, judge(probes, length, trained))
+
+
+def _measure(run: Run, length: int, count: int) -> AtLength:
+    Progress(f"Scoring at length {length:,}", length)
+    batch = answers.examples(run, length, count)
+    found, blocks = observe(run, batch)
+    entropy = torch.stack([entropy_at(run, block, found.scored) for block in blocks])
+    sources = answers.sources(run, batch, _SOURCES_PER_EXAMPLE)
+    sampled = sources[:, -batch.targets.shape[1] :] != NO_SOURCE
+    return AtLength(batch, found, answers.answer_distances(sources), found.marks[sampled], entropy)
+
+
+@torch.inference_mode()
+def attention_maps(run: Run, length: int) -> Tensor:
+    """[layers, H, rows, bins] for one example: evenly spaced queries, keys summed into bins."""
+    Progress(f"Mapping attention at length {length:,}", length)
+    size, batch = min(length, _MAP_SIZE), answers.examples(run, length, 1)
+    bins = torch.arange(length) * size // length
+    maps = torch.zeros(run.config.model.layers, run.config.model.heads, size, size)
+    _, blocks = observe(run, replace(batch, targets=batch.targets[:, -1:]))
+    for block in blocks:
+        for row, query in enumerate(answers.spread(np.arange(length), size)):
+            weights = _weights_at(run, block, query)[0].cpu()
+            maps[block.layer, :, row].index_add_(1, bins[: query + 1], weights)
+    return maps
+
+
+def observe(run: Run, batch: Batch) -> tuple[Answers, Iterator[Block]]:
+    """The model's answers, and each layer's whole sequence as attention got it."""
+    model = run.model
+    residuals: list[Tensor] = []
+    with answers.before_each_layer(run, lambda _, arguments: residuals.append(arguments[0])):
+        found = answers.answer(run, batch)
+
+    def blocks() -> Iterator[Block]:
+        for index, layer in enumerate(model.layers):
+            q, k, _, inputs = layer.project(residuals[index])
+            yield open_block(q, k, model.encoding.at_layer(index), index, batch.positions, inputs)
+
+    return found, blocks()
+
+
+def entropy_at(run: Run, block: Block, scored: np.ndarray) -> Tensor:
+    """[H], in nats: the mean over a sample of the scored tokens [B, Q]."""
+    offset = block.keys.stop - scored.shape[1]
+    entropies = []
+    for column in answers.spread(np.flatnonzero(scored.any(0)), _QUERIES):
+        weights = _weights_at(run, block, offset + column)
+        entropies.append(torch.special.entr(weights).sum(-1).cpu()[scored[:, column].tolist()])
+    return torch.cat(entropies).mean(0)
+
+
+def neighbour_score(run: Run, batch: Batch) -> Tensor:
+    """[layers, H]: the mean logit of the previous token."""
+    queries = answers.spread(np.arange(1, batch.tokens.shape[1]), _QUERIES)
+    scores = [
+        torch.stack([_logits_at(run, block, query)[..., -2] for query in queries]).mean((0, 1))
+        for block in observe(run, batch)[1]
+    ]
+    return torch.stack(scores).cpu()
+
+
+def _logits_at(run: Run, block: Block, query: int) -> Tensor:
+    """[B, H, query + 1]"""
+    part = block.part(slice(query, query + 1), slice(0, query + 1))
+    return logits_of(part, run.model.encoding.at_layer(block.layer))[:, :, 0]
+
+
+def _weights_at(run: Run, block: Block, query: int) -> Tensor:
+    """[B, H, query + 1]"""
+    part = block.part(slice(query, query + 1), slice(0, query + 1))
+    encoding = run.model.encoding.at_layer(block.layer)
+    return weights_of(part, logits_of(part, encoding), encoding)[:, :, 0]

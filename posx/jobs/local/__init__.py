@@ -1,0 +1,1 @@
+"""A sweep on this machine's cores and GPUs."""

@@ -1,0 +1,190 @@
+"""A worker process: reads jobs from stdin and writes events to stdout, one JSON value a line.
+
+It first proves its device, and answers `ready` or `unusable`. Each later order is a list of jobs,
+and each job gets an `outcome`. It saves and exits when stdin closes, which also happens when the
+sweep is killed.
+"""
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from posx import devices
+from posx.config.plugins import describe_error
+from posx.jobs.executor import Executor
+from posx.jobs.plan import Job
+from posx.jobs.progress import Event
+from posx.jobs.signals import Interrupted, StopFlag, stop_on_signals
+from posx.jobs.slots import Slot
+from posx.store.files import Busy
+from posx.store.folders import Results
+
+GRACE_SECONDS = 30
+_EVENT_INTERVAL = 0.2
+# Slurm warns every process of a job with this signal.
+SLURM_WARNING = [signal.SIGUSR2] if hasattr(signal, "SIGUSR2") else []
+# Not multiprocessing, which would run the caller's script again, nor `-m`, which would let a
+# user's copy.py in the current folder shadow the standard library's.
+_START = "import sys; sys.path[:] = sys.argv[1:]; from posx.jobs.local.worker import main; main()"
+_KILL_SECONDS = 5
+
+Message = dict[str, Any]
+Inbox = queue.Queue[tuple["WorkerProcess", Message | None]]  # None when the process has ended
+
+
+class _Channel:
+    def __init__(self, stop: StopFlag) -> None:
+        self.stop = stop
+        self.last_progress: dict[str, float] = {}  # for each run of a stack
+        self.pipe = os.fdopen(os.dup(1), "wb", buffering=0)
+        os.dup2(2, 1)  # a plug-in's print() must not land among the events
+
+    def send(self, message: dict[str, Any]) -> None:
+        try:
+            self.pipe.write(f"{json.dumps(message)}\n".encode())
+        except OSError:
+            self.stop.requested = True
+
+    def relay(self, event: Event) -> None:
+        if event.completed != event.total:  # notes and last steps always go through
+            if time.monotonic() - self.last_progress.get(event.run, 0) < _EVENT_INTERVAL:
+                return
+            self.last_progress[event.run] = time.monotonic()
+        self.send({"event": vars(event)})
+
+
+def _read_orders(orders: "queue.Queue[bytes | None]", stop: StopFlag) -> None:
+    # Not sys.stdin, whose lock this thread would still hold when the interpreter exits.
+    for line in os.fdopen(os.dup(0), "rb"):
+        orders.put(line)
+    stop.requested = True
+    orders.put(None)
+    time.sleep(GRACE_SECONDS)
+    os._exit(1)  # stuck inside a step, with nobody left to kill it
+
+
+def _prove(device: torch.device) -> dict[str, Any]:
+    try:
+        return {"ready": devices.prove(device)}
+    except Exception as error:
+        return {"unusable": describe_error(error).splitlines()[0]}  # CUDA adds lines of advice
+
+
+def _carry_out(order: dict[str, Any], device: torch.device, channel: _Channel) -> None:
+    unanswered = set(order["jobs"])
+
+    def answer(name: str, error: Exception | None) -> None:
+        unanswered.remove(name)
+        outcome = "done" if error is None else "busy" if isinstance(error, Busy) else "failed"
+        reason = describe_error(error) if error else ""
+        channel.send({"outcome": outcome, "run": name, "reason": reason})
+
+    try:
+        jobs = [Job.from_message(message) for message in order["jobs"].values()]
+        executor = Executor(device, order["threads"], channel.relay, channel.stop)
+        for job, failure in executor.complete_together(jobs, Results(Path(order["results"]))):
+            answer(job.name, failure)
+    except Exception as error:
+        for name in list(unanswered):
+            answer(name, error)
+    if device.type == "cuda":
+        with suppress(RuntimeError):  # after a CUDA error, which a run's outcome has reported
+            torch.cuda.empty_cache()  # the GPU's other workers may need it
+
+
+def main() -> None:
+    with stop_on_signals(SLURM_WARNING) as stop:
+        channel = _Channel(stop)
+        warnings.showwarning = lambda message, *_, **__: channel.relay(
+            Event("note", text=f"warning: {message}")
+        )
+        orders: queue.Queue[bytes | None] = queue.Queue()
+        threading.Thread(target=_read_orders, args=(orders, stop), daemon=True).start()
+        try:
+            while (line := orders.get()) and not stop.requested:
+                order = json.loads(line)
+                device = torch.device(order["device"])
+                if "jobs" in order:
+                    _carry_out(order, device, channel)
+                else:
+                    channel.send(_prove(device))
+        except Interrupted:
+            pass
+    sys.stdout.flush()
+    os._exit(0)  # everything is saved, and tearing torch down takes most of a second
+
+
+class WorkerProcess:
+    """Its first message says whether it can use the slot's device."""
+
+    def __init__(self, slot: Slot, inbox: Inbox) -> None:
+        self.slot = slot
+        self.started = time.monotonic()
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        if slot.gpu is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = slot.gpu
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _START, *filter(None, sys.path), _package_parent()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,  # the terminal's signals go to the sweep, which passes them on
+        )
+        threading.Thread(target=self._forward, args=(inbox,), daemon=True).start()
+        self._send({})
+
+    def give(self, jobs: list[Job], results: Results, threads: int) -> None:
+        messages = {job.name: job.to_message() for job in jobs}
+        self._send({"jobs": messages, "results": str(results.path), "threads": threads})
+
+    def dismiss(self) -> None:
+        assert self._process.stdin
+        with suppress(OSError):
+            self._process.stdin.close()
+
+    def reap(self, deadline: float) -> str:
+        """Wait for it to exit, kill it at the deadline, and say how it ended."""
+        with suppress(subprocess.TimeoutExpired):
+            return _describe_exit(self._process.wait(max(0, deadline - time.monotonic())))
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):  # one that is stuck in a GPU's driver can't die
+            self._process.wait(_KILL_SECONDS)
+        return "the worker stopped answering"
+
+    def _send(self, order: Message) -> None:
+        assert self._process.stdin
+        line = json.dumps({"device": self.slot.device, **order})
+        with suppress(OSError):  # if it has died, _forward says so
+            self._process.stdin.write(f"{line}\n".encode())
+            self._process.stdin.flush()
+
+    def _forward(self, inbox: Inbox) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                with suppress(ValueError):  # a line cut short by a kill
+                    inbox.put((self, json.loads(line)))
+        inbox.put((self, None))
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"the worker exited with code {code} before the run was done"
+    name = signal.Signals(-code).name
+    hint = " (out of memory? try fewer --workers)" if name == "SIGKILL" else ""
+    return f"the worker was killed by {name}{hint}"
+
+
+def _package_parent() -> str:
+    return str(Path(__file__).resolve().parents[2])

@@ -1,0 +1,1 @@
+"""A sweep as Slurm job arrays."""

@@ -1,0 +1,174 @@
+"""The training loop, for one run or a stack: resuming, reporting progress and saving."""
+
+import math
+import platform
+import time
+from collections.abc import Callable
+from datetime import datetime, timezone
+
+import torch
+
+from posx import __version__, devices
+from posx.errors import Diverged, FileError, warn
+from posx.jobs.progress import Event, Listener
+from posx.jobs.signals import Interrupted, StopFlag
+from posx.jobs.state import Claim
+from posx.model.attention.context import attention_context
+from posx.store import files, tensors
+from posx.store.records import Provenance
+from posx.store.runs import parent_folder, read_weights
+from posx.training.cost import step_operations
+from posx.training.stack import Stack
+from posx.training.trainer import VALIDATION_EXAMPLES, Trainer
+
+_REPORT_SECONDS = 2
+_GLANCE_EXAMPLES = 32
+_GLANCE_SHARE = 0.02  # of the time, at most, goes to the accuracy in the progress bar
+
+
+class TrainingRun:
+    def __init__(
+        self,
+        claim: Claim,
+        device: torch.device,
+        threads: int,
+        listener: Listener,
+        stop: StopFlag,
+        stack: int = 1,
+    ) -> None:
+        self.claim, self.listener, self.stop = claim, listener, stop
+        self.name, self.settings = claim.job.name, claim.job.config.train
+        self.trainer, self.provenance = self._resume(device) or self._begin(device, threads, stack)
+        self._saved_step = self.trainer.step
+        self._next_report = self._next_glance = time.monotonic() + _REPORT_SECONDS
+        self._accuracy = ""
+        listener(Event("training", self.name, "", self.trainer.step, self.settings.steps))
+
+    def after_step(self) -> None:
+        trainer = self.trainer
+        trainer.review(lambda _: self.stop.check())
+        if trainer.step % self.settings.checkpoint_every == 0 and trainer.step > self._saved_step:
+            self.save()
+        logged = bool(trainer.curve) and trainer.curve[-1].step == trainer.step
+        if logged or time.monotonic() >= self._next_report:
+            self._report()
+
+    def save(self) -> None:
+        self.claim.save(self.trainer)
+        self._saved_step = self.trainer.step
+
+    def finish(self) -> None:
+        def report(examples: float) -> None:
+            self.stop.check()
+            self.listener(Event("scoring", self.name, "validation", examples, VALIDATION_EXAMPLES))
+
+        if self.trainer.stopped_early:
+            text = f"reached train.stop_at, and stopped at step {self.trainer.step}"
+            self.listener(Event("note", self.name, text))
+        loss = self.trainer.validate(self.trainer.config.longest_trained, progress=report).loss
+        if not math.isfinite(loss):
+            raise Diverged(f"the validation loss is {loss}; try a lower train.lr")
+        self.claim.finish(self.trainer, loss)
+
+    def _report(self) -> None:
+        trainer, started = self.trainer, time.monotonic()
+        if started >= self._next_glance or trainer.finished:
+            examples = range(min(_GLANCE_EXAMPLES, 2 * self.settings.batch_size))
+            found = trainer.validate(self.settings.length, examples, lambda _: self.stop.check())
+            self._accuracy = f"validation accuracy {found.token_accuracy:.3f}"
+            self._next_glance = started + (time.monotonic() - started) / _GLANCE_SHARE
+        loss = f"loss {trainer.curve[-1].loss:.4f}" if trainer.curve else ""
+        text = ", ".join(filter(None, [loss, self._accuracy]))
+        self.listener(Event("training", self.name, text, trainer.step, self.settings.steps))
+        self._next_report = time.monotonic() + _REPORT_SECONDS
+
+    def _resume(self, device: torch.device) -> tuple[Trainer, Provenance] | None:
+        """With the threads and precision that the run began with: both change the rounding."""
+        folder = self.claim.folder
+        began, path = folder.read_record().provenance, folder.checkpoint_path
+        if not began or not path.exists():
+            return None
+        trainer = Trainer(self.claim.job.config, device, began.precision)
+        try:
+            trainer.load_state_dict(*tensors.read(path, self.name))
+        except (FileError, ValueError) as error:
+            fault = error if isinstance(error, FileError) else files.damaged(path, str(error))
+            warn(f"{fault}; training from the start")
+            return None
+        self.listener(Event("note", self.name, f"resuming from step {trainer.step}"))
+        return trainer, began
+
+    def _begin(self, device: torch.device, threads: int, stack: int) -> tuple[Trainer, Provenance]:
+        config = self.claim.job.config
+        provenance = Provenance(
+            posx=__version__,
+            torch=str(torch.__version__),
+            python=platform.python_version(),
+            device=device.type,
+            hardware=devices.hardware_name(device),
+            threads=threads,
+            precision=devices.choose_precision(
+                config.train.precision, device, step_operations(config)
+            ),
+            tf32=torch.get_float32_matmul_precision() != "highest",
+            stack=stack,
+            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        )
+        self.claim.begin(provenance)
+        trainer = Trainer(config, device, provenance.precision)
+        if config.parent:
+            trainer.start_from(read_weights(parent_folder(config, self.claim.folder)))
+        return trainer, provenance
+
+
+def train_runs(runs: list[TrainingRun], stop: StopFlag) -> None:
+    """Take each run to its end, or record that it diverged. If asked to stop, save them all."""
+    active = list(runs)
+    try:
+        _review(active, [run for run in runs if run.trainer.step])  # it may have stopped mid-review
+        while active:
+            cohort, until = _furthest_behind(active)
+            advance, count = _as_one(cohort), len(active)
+            while len(active) == count and cohort[0].trainer.step < until:
+                stop.check()
+                started = time.perf_counter()
+                # A forward pass changes nothing, so a long one can stop between its blocks.
+                with attention_context(on_block=lambda _: stop.check()):
+                    advance()
+                seconds = (time.perf_counter() - started) / len(cohort)
+                for run in cohort:
+                    run.trainer.seconds += seconds
+                _review(active, cohort)
+    except Interrupted:
+        for run in active:
+            run.save()
+        raise
+
+
+def _furthest_behind(active: list[TrainingRun]) -> tuple[list[TrainingRun], float]:
+    """The runs that can step together now, and the step at which others will join them."""
+    last = min(active, key=lambda run: run.trainer.step).trainer
+    alike = [run for run in active if run.trainer.precision == last.precision]
+    ahead = [run.trainer.step for run in alike if run.trainer.step > last.step]
+    return [run for run in alike if run.trainer.step == last.step], min(ahead, default=float("inf"))
+
+
+def _as_one(cohort: list[TrainingRun]) -> Callable[[], None]:
+    if len(cohort) == 1:
+        return cohort[0].trainer.advance
+    stack = Stack([run.trainer for run in cohort])
+    stack.verify()
+    return stack.advance
+
+
+def _review(active: list[TrainingRun], stepped: list[TrainingRun]) -> None:
+    """Do what is due after a step, and take the runs that have ended out of `active`."""
+    for run in stepped:
+        try:
+            run.after_step()
+            if not run.trainer.finished:
+                continue
+            run.finish()
+        except Diverged as error:
+            run.claim.fail(error)
+        active.remove(run)

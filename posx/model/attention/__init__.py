@@ -1,0 +1,1 @@
+"""Attention under any encoding: its definition, its fast paths, and the layer."""

@@ -1,0 +1,157 @@
+"""Ways to compute the reference attention in memory linear in length.
+
+Each takes the whole sequence's block, v [B, H, T, d] and the queries to take at a time, and
+returns [B, H, Q, d].
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from posx.encodings.base import Block, Encoding
+from posx.model.attention import context
+from posx.model.attention.reference import (
+    attend_plainly,
+    hiding_mask,
+    logits_of,
+    mix_values,
+    rewrites_attention,
+    scaled_queries,
+)
+
+# Never cuDNN's kernel. It gives NaN gradients with a mask at some lengths (pytorch/pytorch#196678),
+# and takes up to a second to plan each new shape, of which a run has dozens.
+_BIAS_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_CAUSAL_KERNELS = [SDPBackend.FLASH_ATTENTION, *_BIAS_KERNELS]
+_NEGLIGIBLE = 32  # in logits: a million such keys together weigh less than float32 rounds away
+_SHORTEST_TRIMMED = 512
+
+
+def causal(block: Block, v: Tensor, encoding: Encoding) -> Tensor:
+    """No bias, and a query for every token: `is_causal` would misalign fewer."""
+    q = scaled_queries(block, encoding)
+    with sdpa_kernel(_CAUSAL_KERNELS) if q.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(q, block.k, v, is_causal=True)
+
+
+def in_blocks(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
+    """Any encoding and any positions: asks the encoding for each block's bias."""
+
+    def attend_to(queries: slice) -> Tensor:
+        window = encoding.attention_window or queries.stop
+        keys = slice(max(0, queries.start - window + 1), queries.stop)
+        part = block.part(queries, keys)
+        values = v if keys == block.keys else v[:, :, keys]
+        if rewrites_attention(encoding):
+            return attend_plainly(part, values, encoding)
+        q, bias = scaled_queries(part, encoding), encoding.score(part)
+        mask = hiding_mask(part, encoding)
+        # A GPU kernel misreads a float32 mask beside bf16 queries (pytorch/pytorch#191612).
+        mask = mask if bias is None else mask + bias.to(q.dtype)
+        # The CPU's fused kernel has no gradient for a mask.
+        fused = context.current().fused and not (q.is_cpu and mask.requires_grad)
+        if encoding.overrides("value") or not fused:
+            logits = ((q * q.shape[-1] ** -0.5) @ part.k.mT).add_(mask)
+            return mix_values(part, logits.softmax(-1), values, encoding)
+        with sdpa_kernel(_BIAS_KERNELS) if q.is_cuda else nullcontext():
+            return F.scaled_dot_product_attention(q, part.k, values, attn_mask=mask.contiguous())
+
+    return _each_block(block, rows, attend_to)
+
+
+def on_strip(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
+    """A bias that depends on distance alone, or none, at consecutive positions.
+
+    With a block's queries in reverse order, its mask at (i, j) depends only on i + j. So every
+    mask is a view with strides (1, 1) of one row: the last query's bias, followed by -inf.
+    """
+    heads, length = v.shape[1:3]
+    strip = v.new_zeros(1, heads, 1, length)
+    if (bias := encoding.score(block.part(slice(length - 1, length), block.keys))) is not None:
+        strip = strip + bias.to(v.dtype)
+    window = min(length, encoding.attention_window or length)
+    strip[..., : length - window] = -torch.inf
+    strip = F.pad(strip[0, :, 0], (0, min(rows, length)), value=-torch.inf).contiguous()
+    k, v = block.k.contiguous(), v.contiguous()
+    q, offset = scaled_queries(block, encoding), block.queries.start
+    spans = [(slice(0, heads), window)]  # heads, and how far back they look
+    if bias is not None and window > _SHORTEST_TRIMMED:
+        reaches = _reaches(q, k, strip[:, :length])
+        if min(reaches) < length // 2:
+            spans = [(slice(head, head + 1), reach) for head, reach in enumerate(reaches)]
+
+    def attend_to(queries: slice) -> Tensor:
+        flipped, outputs = q[:, :, queries.start - offset : queries.stop - offset].flip(2), []
+        for some, reach in spans:
+            keys = slice(max(0, queries.start - reach), queries.stop)
+            shape = (1, some.stop - some.start, flipped.shape[2], keys.stop - keys.start)
+            start = some.start * strip.shape[1] + length - shape[3]
+            mask = strip.as_strided(shape, (0, strip.shape[1], 1, 1), start)
+            parts = flipped[:, some], k[:, some, keys], v[:, some, keys]
+            outputs.append(F.scaled_dot_product_attention(*parts, attn_mask=mask))
+        return torch.cat(outputs, dim=1).flip(2)
+
+    return _each_block(block, rows, attend_to)
+
+
+def _reaches(q: Tensor, k: Tensor, strip: Tensor) -> list[int]:
+    """For each head, the distance past which its bias [H, T] leaves keys no weight that matters.
+
+    No content can lift such a key to within `_NEGLIGIBLE` of the query's own. Leaving them out also
+    spares the CPU their denormal weights, which are many times slower to multiply.
+    """
+    q_norm, k_norm = (torch.linalg.vector_norm(x, dim=-1).amax((0, 2)) for x in (q, k))
+    floor = strip[:, -1] - 2 * q_norm * k_norm * q.shape[-1] ** -0.5 - _NEGLIGIBLE
+    negligible = strip < floor[:, None]  # never, where either is NaN
+    return (strip.shape[1] - 1 - negligible.int().argmin(1)).tolist()
+
+
+def in_band(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
+    """An encoding that treats all keys past some distance alike, at consecutive positions.
+
+    Among a block's far keys the bias is constant, so they get plain fused attention. Its result
+    then joins the nearby keys as one more key, in the place of the nearest far one.
+    """
+    assert encoding.constant_past is not None
+    reach = encoding.constant_past
+    k, v = block.k.contiguous(), v.contiguous()
+
+    def attend_to(queries: slice) -> Tensor:
+        edge = max(0, queries.start - reach)
+        near = block.part(queries, slice(edge, queries.stop))
+        q = scaled_queries(near, encoding)
+        far_out, far_total = _attend_unmasked(q, k[:, :, : edge + 1], v[:, :, : edge + 1])
+        logits = logits_of(near, encoding)
+        edge_logit = (q @ k[:, :, edge, :, None])[..., 0] * q.shape[-1] ** -0.5
+        logits[..., 0] += far_total - edge_logit
+        weights = logits.softmax(-1)
+        out = mix_values(near, weights, v[:, :, near.keys], encoding)
+        return out + weights[..., :1].to(v.dtype) * (far_out - v[:, :, edge, None])
+
+    return _each_block(block, rows, attend_to)
+
+
+def _attend_unmasked(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The output [B, H, Q, d], and the log of each query's softmax denominator [B, H, Q]."""
+    if q.is_cpu and not torch.is_grad_enabled():
+        # The kernel behind scaled_dot_product_attention, which alone returns the denominator.
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q.contiguous(), k, v)
+    logits = q @ k.mT * q.shape[-1] ** -0.5
+    return logits.softmax(-1).to(v.dtype) @ v, logits.logsumexp(-1)
+
+
+def _each_block(block: Block, rows: int, attend_to: Callable[[slice], Tensor]) -> Tensor:
+    first, end = block.queries.start, block.queries.stop
+    if end - first <= rows:
+        return attend_to(block.queries)
+    # Last block first: each then fits in the memory that the one before it freed.
+    outputs = []
+    for start in reversed(range(first, end, rows)):
+        stop = min(start + rows, end)
+        outputs.append(attend_to(slice(start, stop)))
+        context.current().on_block((stop - start) * stop)
+    return torch.cat(outputs[::-1], dim=2)

@@ -1,0 +1,201 @@
+"""Which rows are alike. Every table, pairing and choice goes by the groups that are made here.
+
+They follow what a score was measured on, and never a label: a panel is one task, a series is one
+way of training and of scoring on it, and each seed of a series is one set of weights.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from posx.config.identity import PLAIN, Variant
+from posx.config.sections import ReportSettings
+from posx.encodings import ENCODINGS
+from posx.errors import suggest
+from posx.reports.analysis.series import Panel, Series
+from posx.reports.data.merge import deciding_row, merge
+from posx.reports.data.rows import Row, variant_columns
+from posx.reports.data.settings import (
+    ENCODING_KEYS,
+    TASK_KEYS,
+    differing_keys,
+    fingerprint,
+    is_under,
+    parsed,
+    recipe_defaults,
+)
+from posx.reports.text import plain
+
+_TASK_ORDER = ["copy", "recall"]
+
+
+def group(rows: list[Row]) -> list[Panel]:
+    members: dict[tuple[str, str, int], list[Series]] = defaultdict(list)
+    for precision, runs in _trained_alike(merge(rows)):
+        first = runs[0][0]
+        task = {key: value for key, value in first.training.items() if is_under(key, TASK_KEYS)}
+        members[first.task, fingerprint(task), first.train_length] += _by_variant(runs, precision)
+    panels = [
+        Panel(series[0].rows[0].task_label, train_length, sorted(series, key=_order))
+        for (_, _, train_length), series in members.items()
+    ]
+    label_panels(panels)
+    for panel in panels:
+        label_series(panel.series)
+    return sorted(
+        panels, key=lambda p: (_rank(p.rows[0].task, _TASK_ORDER), p.task, p.train_length)
+    )
+
+
+def _trained_alike(rows: list[Row]) -> list[tuple[str | None, list[list[Row]]]]:
+    """Each precision with the runs that differ only in seed, and each run as its rows."""
+    runs: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        runs[row.run_key].append(row)
+    alike: dict[tuple[str, str, str], dict[str | None, list[list[Row]]]] = defaultdict(dict)
+    # A run that never started has no precision yet. It comes last, to join its fellow seeds.
+    for run in sorted(runs.values(), key=lambda run: not run[0].precision):
+        first = run[0]
+        by_precision = alike[first.task, first.encoding, fingerprint(first.training)]
+        precision = first.precision or next(iter(by_precision), None)
+        by_precision.setdefault(precision, []).append(run)
+    return [pair for by_precision in alike.values() for pair in by_precision.items()]
+
+
+def _by_variant(runs: list[list[Row]], precision: str | None) -> list[Series]:
+    training = {**runs[0][0].training, "precision": precision}
+    solved = {run[0].seed: verdict for run in runs if (verdict := _is_solved(run)) is not None}
+    rows: dict[Variant, list[Row]] = defaultdict(list)
+    for row in (row for run in runs for row in run):
+        rows[row.scored_as].append(row)
+    # A seed with no weights is missing from every variant, though only its plain rows are stored.
+    untrained = [run[0] for run in runs if not any(row.has_weights for row in run)]
+    for variant, own in rows.items():
+        seeds, lengths = {row.seed for row in own}, sorted({row.length for row in own})
+        own += [
+            row.model_copy(update={**variant_columns(variant), "length": length})
+            for row in untrained
+            if row.seed not in seeds
+            for length in lengths
+        ]
+    return [Series(training, variant, own, solved) for variant, own in rows.items()]
+
+
+def _is_solved(run: list[Row]) -> bool | None:
+    """None until the run has a current score at the training length, or has failed."""
+    judge = deciding_row(run)
+    if judge and judge.state == "outdated":
+        return None
+    if any(row.solved for row in run):
+        return True
+    return None if all(row.status == "pending" for row in ([judge] if judge else run)) else False
+
+
+def _rank(name: str, order: Iterable[str]) -> tuple[int, str]:
+    names = list(order)
+    return names.index(name) if name in names else len(names), name
+
+
+def _order(series: Series) -> tuple[Any, ...]:
+    values = [
+        (key, 0, value) if isinstance(value, int | float) else (key, 1, str(value))
+        for key, value in sorted(series.training.items())
+    ]
+    encoding, variant = _rank(series.encoding, ENCODINGS), series.variant
+    # Options sort as numbers, after the plain encoding, and so not by the name that spells them.
+    name = series.name != series.encoding, parsed(series.rows[0].settings).get("label") or ""
+    return encoding, name, series.recipe, values, variant != PLAIN, str(variant)
+
+
+def label_panels(panels: list[Panel]) -> None:
+    """An edited task plug-in keeps its name, so its versions get their digests."""
+    by_task = defaultdict(list)
+    for panel in panels:
+        by_task[panel.task].append(panel)
+    for alike in by_task.values():
+        differing = differing_keys([panel.series[0].training for panel in alike])
+        if hidden := [key for key in differing if is_under(key, TASK_KEYS)]:
+            for panel in alike:
+                panel.task = f"{panel.task}, {panel.series[0].spell(hidden)}"
+
+
+def label_series(members: list[Series]) -> None:
+    """After the encoding's name comes each setting that is not the same across the table."""
+    for series, keys in zip(members, distinguishing_keys(members), strict=True):
+        series.label_keys = keys
+    # A user's label can hide the encoding's options, and an edited plug-in keeps its name.
+    for alike in _sharing_a_label(members):
+        hidden = differing_keys([series.training for series in alike])
+        for series in alike:
+            series.label_keys = list(dict.fromkeys([*series.label_keys, *hidden]))
+    for alike in _sharing_a_label(members):
+        for series in alike:
+            series.label_keys = [*series.label_keys, "encoding"]
+
+
+def distinguishing_keys(members: list[Series]) -> list[list[str]]:
+    """For each series, the keys that tell its training from the others', the encoding aside.
+
+    Among several recipes, that is the recipe's number and the departures from its own defaults.
+    """
+    precisions = {series.training["precision"] for series in members} - {None}
+    keys = [
+        key
+        for key in differing_keys([series.training for series in members])
+        if not is_under(key, ENCODING_KEYS) and (key != "precision" or len(precisions) > 1)
+    ]
+    defaults = {number: recipe_defaults(number) for number in {s.recipe for s in members}}
+    if len(defaults) == 1 or not keys:
+        return [keys for _ in members]
+    return [
+        ["recipe", *(key for key in keys if s.training.get(key) != defaults[s.recipe].get(key))]
+        for s in members
+    ]
+
+
+def _sharing_a_label(members: list[Series]) -> list[list[Series]]:
+    by_label = defaultdict(list)
+    for series in members:
+        by_label[series.label].append(series)
+    return [alike for alike in by_label.values() if len(alike) > 1]
+
+
+def arrange(panels: list[Panel], look: ReportSettings) -> list[Panel]:
+    names = {key.lower(): plain(name) for key, name in look.names.items()}
+    for panel in panels:
+        panel.asked_metrics = look.metrics
+        panel.task = names.get(panel.task.lower(), panel.task)
+        for series in panel.series:
+            series.new_name = names.get(series.name.lower())
+        if names:  # two rows may now share a name
+            label_series(panel.series)
+        panel.series.sort(key=lambda series: _place(series, look.order))
+        for series in panel.series:
+            named = _place(series, look.highlight) < len(look.highlight)
+            series.stands_out = named if look.highlight else series.rows[0].is_users_own
+    return panels
+
+
+def unmatched(panels: list[Panel], look: ReportSettings) -> list[str]:
+    """A line for each name that no row has."""
+    members = [series for panel in panels for series in panel.series]
+    known = {word for series in members for word in _words(series)}
+    renamable = {s.name.lower() for s in members} | {s.rows[0].task_label.lower() for s in members}
+    lists = {"order": look.order, "highlight": look.highlight, "names": look.names}
+    return [
+        f"report.{key}: no row is called '{plain(word)}'; {suggest(word, sorted(among))}"
+        for key, words in lists.items()
+        for among in [renamable if key == "names" else known]
+        for word in words
+        if word.lower() not in among
+    ]
+
+
+def _words(series: Series) -> list[str]:
+    """What a user may call it, from the most exact."""
+    return [w.lower() for w in (series.label, series.shown_name, series.name, series.encoding)]
+
+
+def _place(series: Series, listed: list[str]) -> int:
+    lowered = [word.lower() for word in listed]
+    return next((lowered.index(word) for word in _words(series) if word in lowered), len(listed))

@@ -1,0 +1,1 @@
+"""Rows: reading, merging and selecting them."""

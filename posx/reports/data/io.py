@@ -1,0 +1,123 @@
+"""Rows as CSV, JSON and DataFrames, in every released format."""
+
+import csv
+import io
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from posx.config.identity import PLAIN, Variant
+from posx.config.parse import decode
+from posx.errors import InputError
+from posx.reports.data.rows import ODD_VALUES, Row, checked_row, explain, variant_columns
+from posx.reports.data.settings import parsed
+from posx.store import files
+from posx.store.folders import NewerFormat
+from posx.store.records import FORMAT_VERSION, check_settings
+from posx.tasks.metrics import METRICS
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+# A spreadsheet runs a cell that starts with one of these, so a quote goes before it.
+_FORMULA_STARTS = ("=", "+", "-", "@", "'")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
+
+
+def to_csv(rows: list[Row]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(Row.model_fields)
+    for row in rows:
+        writer.writerow(
+            f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+            for value in vars(row).values()
+        )
+    return text.getvalue()
+
+
+def to_json(rows: list[Row]) -> str:
+    return "[\n" + ",\n".join(row.model_dump_json() for row in rows) + "\n]\n"
+
+
+def to_frame(rows: list[Row]) -> "DataFrame":
+    import pandas as pd
+
+    frame = pd.DataFrame([vars(row) for row in rows], columns=list(Row.model_fields))
+    return frame.astype(dict.fromkeys(METRICS, float))
+
+
+def csv_reader(path: Path) -> "csv.DictReader[str]":
+    """Also as a spreadsheet saves it again, with semicolons or tabs."""
+    text = decode(files.read_bytes(path), path)
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    return csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+
+
+def read_csv(path: Path) -> list[Row]:
+    reader = csv_reader(path)
+    rows = []
+    try:
+        for line in reader:
+            fields = {key: value.removeprefix("'") for key, value in line.items() if key and value}
+            if fields:
+                rows.append(_read_row(fields, f"{path}:{reader.line_num}"))
+    except csv.Error as error:
+        raise InputError(f"{path}:{reader.line_num}: not a whole CSV file: {error}") from error
+    return rows
+
+
+_DECIMAL_COLUMNS = [
+    key for key, spec in Row.model_fields.items() if spec.annotation == float | None
+]
+
+
+def _read_row(fields: dict[str, Any], where: str) -> Row:
+    version = fields.get("format_version", "")
+    if version.isdecimal() and int(version) > FORMAT_VERSION:
+        raise NewerFormat(f"{where}: this row has format {version}; upgrade posx to read it")
+    for key in _DECIMAL_COLUMNS:
+        if _DECIMAL_COMMA.fullmatch(fields.get(key, "")):
+            fields[key] = fields[key].replace(",", ".")
+    try:
+        # By the columns, not by format_version: that is the run's, and stays 1 in a new file.
+        if "task_options" not in fields and {"variant", "settings"} <= fields.keys():
+            task = check_settings(parsed(fields["settings"]))["task"]
+            fields |= variant_columns(parse_variant(fields["variant"], task))
+        return checked_row(fields)
+    except ODD_VALUES as error:
+        raise InputError(f"{where}: not a row of posx's: {explain(error)}") from error
+
+
+def parse_variant(text: str, trained_task: dict[str, Any]) -> Variant:
+    """The inverse of `str(Variant)` as release 0.1.0 wrote it. Raises ValueError.
+
+    The task's own options tell a flag such as `end_token` from an extension such as `yarn`, and a
+    comma between options from one inside a value.
+    """
+    if text == "plain":
+        return PLAIN
+    keys = [key for key in [*trained_task, "eval.seed"] if key != "name"]
+    parts = re.split(f", (?=(?:{'|'.join(map(re.escape, keys))})(?:=|, |$))", text)
+    extend, options, seed = None, {}, 0
+    for place, part in enumerate(parts):
+        key, equals, value = part.partition("=")
+        if key == "eval.seed":
+            seed = int(value)
+        elif key in keys:
+            options[key] = _value(value, trained_task[key]) if equals else True
+        elif place == 0 and not equals:
+            extend = part
+        else:
+            raise ValueError(f"the variant names {key}, which is no option of the task")
+    return Variant(extend, options, seed)
+
+
+def _value(text: str, trained: Any) -> Any:
+    if isinstance(trained, str):
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

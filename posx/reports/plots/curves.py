@@ -1,0 +1,114 @@
+"""Figures from run folders: loss and score against step, and loss against position."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from statistics import fmean
+from textwrap import fill
+
+from posx.config.identity import PLAIN
+from posx.reports.analysis.series import Panel, Series
+from posx.reports.data.sources import Curves
+from posx.reports.plots.by_length import fit_to_bounds
+from posx.reports.plots.style import (
+    Figure,
+    NullLocator,
+    add_legend,
+    log_lengths,
+    matplotlib,
+    series_styles,
+)
+from posx.store.records import CurvePoint, ValidationPoint
+from posx.tasks.metrics import LOSS, METRICS
+
+_PLOTS_ACROSS = 4
+_MOST_PLOTS = 32
+_LINE_KEYS = ("color", "linestyle", "zorder")
+
+
+def curve_figure(panel: Panel, curves: Curves[CurvePoint]) -> Figure | None:
+    figure = Figure((5.2, 3.1), layout="constrained")
+    axes, styles = figure.subplots(), series_styles(panel.series)
+    for series, runs in _trainings(panel, curves):
+        style = {key: styles[series.label][key] for key in _LINE_KEYS}
+        label = replace(series, variant=PLAIN).paper_label
+        for points in runs:
+            steps, losses = [p.step for p in points], [p.loss for p in points]
+            axes.plot(steps, losses, label=label, linewidth=0.9, alpha=0.85, **style)
+    if not axes.lines:
+        return None
+    axes.set(yscale="log", xlabel="step", ylabel="training loss (a line for each seed)")
+    axes.yaxis.set_major_formatter("{x:g}")
+    if axes.get_ylim()[1] > 20 * axes.get_ylim()[0]:
+        axes.yaxis.set_minor_locator(NullLocator())
+    else:
+        axes.set_yscale("linear")
+    axes.set_title(fill(panel.title, 48))
+    add_legend(figure)
+    return figure
+
+
+def position_figure(panel: Panel, curves: Curves[tuple[float, float]]) -> Figure | None:
+    """Within each run's longest test. A mean over the whole of it would hide a late collapse."""
+    if not (trainings := _trainings(panel, curves)):
+        return None
+    metric = panel.rows[0].metric if panel.rows[0].metric.learned_at is None else LOSS
+    figure = Figure((5.2, 3.1), layout="constrained")
+    axes, styles, last = figure.subplots(), series_styles(panel.series), 1.0
+    for series, runs in trainings:
+        alike = [points for points in runs if len(points) == max(map(len, runs))]
+        places = [fmean(place for place, _ in seeds) for seeds in zip(*alike, strict=True)]
+        losses = [fmean(x for _, x in seeds) / metric.unit for seeds in zip(*alike, strict=True)]
+        style = {key: styles[series.label][key] for key in (*_LINE_KEYS, "linewidth")}
+        axes.plot(places, losses, label=replace(series, variant=PLAIN).paper_label, **style)
+        last = max(last, places[-1])
+    ticks = sorted({panel.train_length, *(4**n for n in range(1 + math.ceil(math.log(last, 4))))})
+    log_lengths(axes, ticks, panel.train_length)
+    axes.set(xlabel="position (tokens of context)", ylabel=metric.title, xlim=(0.8, 1.15 * last))
+    axes.set_title(fill(panel.title, 48))
+    add_legend(figure)
+    return figure
+
+
+def step_figure(panel: Panel, score: str, curves: Curves[ValidationPoint]) -> Figure | None:
+    """A plot for each way of training, in which each length has a colour and each seed a line.
+
+    Seeds are not averaged, since they learn at different steps and may stop at different ones.
+    """
+    if not (trainings := _trainings(panel, curves)):
+        return None
+    shown = trainings[:_MOST_PLOTS]
+    lengths = sorted({p.length for _, runs in shown for points in runs for p in points})
+    down = math.ceil(len(shown) / _PLOTS_ACROSS)
+    across = math.ceil(len(shown) / down)
+    figure = Figure((2.4 * across + 2.2, 2.0 * down + 1.0), layout="constrained")
+    for place, (series, runs) in enumerate(shown):
+        axes = figure.add_subplot(down, across, place + 1, sharex=next(iter(figure.axes), None))
+        for index, length in enumerate(lengths):
+            colour = matplotlib.colormaps["viridis"](0.85 * index / max(1, len(lengths) - 1))
+            name = f"length {length}{' (training)' * (length == panel.train_length)}"
+            for points in runs:
+                if own := [(p.step, getattr(p, score)) for p in points if p.length == length]:
+                    steps, scores = zip(*sorted(own), strict=True)
+                    axes.plot(steps, scores, ".-", color=colour, label=name, lw=1, ms=3, alpha=0.85)
+        axes.set_title(fill(replace(series, variant=PLAIN).paper_label, 30), size=9)
+        axes.set_xlabel("step")
+        fit_to_bounds(axes, METRICS[score])
+    figure.axes[0].set_xlim(left=0)
+    some = f" (the first {len(shown)} of {len(trainings)})" if len(shown) < len(trainings) else ""
+    figure.suptitle(fill(f"{panel.title}: validation, a line for each seed{some}", 70), size=10)
+    figure.supylabel(METRICS[score].title, size=9)
+    add_legend(figure)
+    return figure
+
+
+def _trainings(panel: Panel, curves: Curves) -> list[tuple[Series, list[list]]]:
+    """The first series of each way of training, with the curve of each of its seeds."""
+    found: dict[Series, list[list]] = defaultdict(list)
+    seen = set()
+    for series in panel.series:
+        for row in series.rows:
+            if row.run_key not in seen and curves.get(row.run_key):
+                seen.add(row.run_key)
+                found[series].append(curves[row.run_key])
+    return list(found.items())

@@ -1,0 +1,76 @@
+"""Which figures a report has."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from posx.errors import warn
+from posx.reports.analysis.series import Panel
+from posx.reports.data.sources import Sources
+from posx.reports.document import Document
+from posx.reports.plots import by_length, by_setting, curves
+from posx.reports.plots.by_length import heat_maps
+from posx.reports.plots.style import Figure, styled
+from posx.reports.text import file_stem
+from posx.store.folders import RunFolder
+
+_MOST_IN_OVERVIEW = 4
+
+
+class Drawing(NamedTuple):
+    figure: Figure
+    panel: Panel | None = None
+    score: str | None = None
+    heading: str | None = None  # in report.html, which leaves out a figure that has none
+
+
+@styled
+def draw(document: Document, sources: Sources) -> dict[str, Drawing]:
+    """By the stems of their files."""
+    found: dict[str, Drawing] = {}
+    for kind, drawing in _drawings(document, sources):
+        panel = drawing.panel
+        stem = f"{file_stem(panel.task)}-{panel.train_length}-{kind}" if panel else kind
+        found[f"{stem}-{len(found)}" if stem in found else stem] = drawing
+    return found
+
+
+def _drawings(document: Document, sources: Sources) -> Iterator[tuple[str, Drawing]]:
+    losses = sources.curves(document.rows, RunFolder.read_curve)
+    validation = sources.curves(document.rows, RunFolder.read_validation)
+    positions = sources.curves(document.rows, RunFolder.read_position_losses)
+    panels, bands = document.panels, document.look.intervals
+    for panel in panels:
+        for score in panel.metrics:
+            yield score, Drawing(by_length.best_figure(panel, score, bands), panel, score)
+            if len(panel.series) > by_length.MOST_LINES:
+                yield f"{score}_heat_map", Drawing(heat_maps([panel], [score]), panel, score)
+            if figure := curves.step_figure(panel, score, validation):
+                yield f"{score}_by_step", Drawing(figure, panel, score, "Scores during training")
+        if figure := curves.position_figure(panel, positions):
+            yield "loss_by_position", Drawing(figure, panel, None, "Loss by position")
+        if figure := curves.curve_figure(panel, losses):
+            yield "curves", Drawing(figure, panel, None, "Training curves")
+    if document.look.x:
+        yield from _against_setting(document, document.look.x)
+    if 1 < len(panels) <= _MOST_IN_OVERVIEW and len({tuple(p.metrics) for p in panels}) == 1:
+        if (
+            len({series.label for panel in panels for series in panel.series})
+            > by_length.MOST_LINES
+        ):
+            yield "overview", Drawing(heat_maps(panels, panels[0].metrics))
+        else:
+            yield "overview", Drawing(by_length.score_figure(panels, panels[0].metrics, bands))
+
+
+def _against_setting(document: Document, key: str) -> Iterator[tuple[str, Drawing]]:
+    drawn = False
+    for panels in by_setting.by_task(document.panels, key):
+        for score in panels[0].metrics:
+            if figure := by_setting.setting_figure(panels, key, score, document.look.intervals):
+                kind, drawn = (
+                    f"{score}_by_{file_stem(key).replace('.', '_').replace('-', '_')}",
+                    True,
+                )
+                yield kind, Drawing(figure, panels[0], score, f"Against {key}")
+    if not drawn:
+        warn(f"--x {key}: no runs differ in this setting alone, so there is nothing to draw")
