@@ -28,6 +28,14 @@ def digest(value: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
+def is_named(name: str, reference: str) -> bool:
+    """Whether a run's name starts with these whole parts: s1 is not s10. Its hash may be cut."""
+    if not reference or not name.startswith(reference):
+        return False
+    reaches_hash = len(reference) > name.rfind("-")
+    return reaches_hash or reference.endswith("-") or name[len(reference)] == "-"
+
+
 def describe_options(options: dict[str, Any]) -> str:
     """`base=500, log_scale`: how a label spells settings."""
     return ", ".join(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from posx.config.components import Component
-from posx.config.identity import across_seeds, digest, spell
+from posx.config.identity import across_seeds, digest, is_named, spell
 from posx.config.sections import Parent
 from posx.errors import OptionError
 
@@ -19,11 +19,8 @@ _NAMES_A_DIGEST = re.compile(r"-s\d+-[0-9a-f]+$")
 _NAMES_A_SEED = re.compile(r"-s\d+(-[0-9a-f]*)?$")
 
 
-def is_named(config: "Config", reference: str) -> bool:
-    """By its label, its name, or the start of its name. A seed counts whole: s1 is not s10."""
-    if re.search(r"-s\d+$", reference):
-        reference += "-"
-    return reference in (config.label, f"{config.label}-") or config.name.startswith(reference)
+def answers_to(config: "Config", reference: str) -> bool:
+    return reference == config.label or is_named(config.name, reference)
 
 
 def choose(

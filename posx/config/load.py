@@ -196,7 +196,7 @@ class CellResolver:
             if (path / RUN_RECORD).is_file() and (found := self.find_runs(path)):
                 return found[0]
         found = self.find_runs(reference) if in_store else known
-        named = [config for config in found if init_from.is_named(config, reference)]
+        named = [config for config in found if init_from.answers_to(config, reference)]
         if parent := init_from.choose(reference, named, seed, task, encoding):
             return parent
         which = f"with seed {seed} " if any(config.seed != seed for config in named) else ""

@@ -37,6 +37,9 @@ class ModelSettings(Options):
     ff_ratio: int = Field(ge=1, le=64)
     qk_norm: bool
     init_std: float | None = Field(None, gt=0)
+    canon: bool = False
+    gate: bool = False
+    sink: bool = False
 
 
 class Parent(Options):

@@ -1,7 +1,7 @@
 import numpy as np
 
 from posx.tasks.base import Task
-from posx.tasks.copy import END, FIRST_SYMBOL, SEP, framed, lay_out, symbol_name
+from posx.tasks.copy import BOS, END, FIRST_SYMBOL, SEP, framed, lay_out, symbol_name
 from posx.tasks.streams import Integers, Stream
 
 PLUS = END  # which this task has no other use for
@@ -16,6 +16,7 @@ class Addition(Task):
 
     vocab_size = FIRST_SYMBOL + 10
     min_length = 6
+    separators = (BOS, PLUS, SEP)
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         n = length // 3 - 1

@@ -26,6 +26,7 @@ class Task:
     min_length: int
     max_length: int = limits.LENGTH
     min_curriculum_length: int | None = None  # if `curriculum` can go below `min_length`
+    separators: tuple[int, ...] = ()  # the tokens that begin a part of an example
     # What its tables show. The first decides whether a run has learned the task.
     report_metrics: tuple[str, ...] = ("exact_match", "token_accuracy")
     # If set, held-out examples get the same random numbers at every length, and only their last

@@ -23,6 +23,8 @@ class MQMTAR(Task):
         vocab: int = Field(256, ge=2, le=limits.VOCAB)
         queries: int = Field(4, ge=1, le=1024)
 
+    separators = (SEP,)
+
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.vocab_size = FIRST_SYMBOL + options.vocab

@@ -1,6 +1,6 @@
 from posx import options
 from posx.tasks.base import Task
-from posx.tasks.copy import FIRST_SYMBOL, SEP, framed, lay_out, symbol_name
+from posx.tasks.copy import BOS, FIRST_SYMBOL, SEP, framed, lay_out, symbol_name
 from posx.tasks.streams import Integers, Stream
 
 
@@ -16,6 +16,7 @@ class Parity(Task):
 
     vocab_size = FIRST_SYMBOL + 2
     min_length = 4
+    separators = (BOS, SEP)
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         bits = random.integers(2, length // 2 - 1 if self.options.scratchpad else length - 2)

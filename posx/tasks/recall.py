@@ -15,6 +15,8 @@ FIRST_KEY = 2
 class KeyValueTask(Task):
     """The vocabulary that recall and mqar share: a blank, SEP, the keys, then the values."""
 
+    separators = (SEP,)
+
     def __init__(self, options: Any) -> None:
         super().__init__(options)
         self.first_value = FIRST_KEY + options.keys

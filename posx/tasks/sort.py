@@ -3,7 +3,7 @@ from pydantic import Field
 
 from posx import limits, options
 from posx.tasks.base import Task
-from posx.tasks.copy import FIRST_SYMBOL, SEP, framed, lay_out, symbol_name
+from posx.tasks.copy import BOS, FIRST_SYMBOL, SEP, framed, lay_out, symbol_name
 from posx.tasks.streams import Integers, Stream
 
 
@@ -18,6 +18,7 @@ class Sort(Task):
         vocab: int = Field(32, ge=2, le=limits.VOCAB)
 
     min_length = 4
+    separators = (BOS, SEP)
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
