@@ -21,7 +21,7 @@ INSTALLED := $(VENV)/.installed
 INSTALLED_DEV := $(VENV)/.installed-dev
 endif
 
-.PHONY: install demo sweep report test test-slurm test-gpu lint bench publish FORCE
+.PHONY: install demo sweep report test test-quick test-pretrained test-slurm test-gpu lint bench publish FORCE
 
 install: $(INSTALLED)
 
@@ -35,14 +35,22 @@ report: $(INSTALLED)
 	$(POSX) report $(ARGS)
 
 # Waiting threads that spin would take the other process's core.
+PYTEST_ON_TWO := OMP_WAIT_POLICY=PASSIVE $(PY) -m pytest -n 2 --dist worksteal
+
 test: $(INSTALLED_DEV)
-	OMP_WAIT_POLICY=PASSIVE $(PY) -m pytest -n 2 --dist worksteal -m "not slurm" $(ARGS)
+	$(PYTEST_ON_TWO) -m "not slurm and not network" $(ARGS)
+
+test-quick: $(INSTALLED_DEV)
+	$(PYTEST_ON_TWO) -m "not slow and not slurm and not network" $(ARGS)
+
+test-pretrained: $(INSTALLED_DEV)
+	$(PY) -m pytest -m network $(ARGS)
 
 test-slurm: $(INSTALLED_DEV)
 	$(PY) -m pytest -m slurm $(ARGS)
 
 test-gpu: $(INSTALLED)
-	$(PY) -m tests.gpu $(ARGS)
+	$(PY) -m scripts.check_gpu $(ARGS)
 
 lint: $(INSTALLED_DEV)
 	$(PY) -m ruff check .
@@ -51,7 +59,7 @@ lint: $(INSTALLED_DEV)
 	$(LINT_IMPORTS) --no-cache
 
 bench: $(INSTALLED_DEV)
-	$(PY) -m tests.benchmarks $(ARGS)
+	$(PY) -m benchmarks $(ARGS)
 
 publish: $(addprefix publish-,$(PUBLISH))
 
@@ -61,12 +69,12 @@ publish-%: $(INSTALLED)
 	$(POSX) sweep --config $(firstword $(wildcard configs/published/$*.yaml configs/$*.yaml)) \
 		$(if $(filter deeper wider text,$*),--stack 3) \
 		--out results/publishing --tables-only || test $$? = 1
-	$(PY) -m tests.published $* results/publishing
+	$(PY) -m scripts.publish $* results/publishing
 
 # Checked every time, and touched only when TORCH or the build that suits the machine has changed.
 $(VENV)/.torch: FORCE
 	@test -x $(PY) || $(PYTHON) -m venv $(VENV)
-	@$(PY) .ci/install_torch.py $(PY) $@ "$(TORCH)" "$(TORCH_INDEX)"
+	@$(PY) scripts/install_torch.py $(PY) $@ "$(TORCH)" "$(TORCH_INDEX)"
 
 $(VENV)/.installed: pyproject.toml $(VENV)/.torch
 	$(PY) -m pip install --quiet "$(TORCH)" --editable .

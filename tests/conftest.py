@@ -1,4 +1,6 @@
+import os
 import shutil
+import signal
 from dataclasses import dataclass
 from json import loads
 
@@ -8,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import posx
 import posx.cli
-from tests.helpers import STARTED, tiny
+from tests.helpers import ROOT, STARTED, tiny
 
 settings.register_profile(
     "quick",
@@ -19,6 +21,45 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+# Under `nohup make test &` these are ignored, and the processes that tests start would inherit
+# that. They don't inherit a handler.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
+
+# A test is slow if it runs a whole command, starts a process, or is in one of these files, whose
+# tests mostly train or draw.
+SLOW_FIXTURES = {"cli", "swept", "browser"}
+SLOW_NAMES = {"python", "start", "subprocess"}
+SLOW_PATHS = (
+    "tests/diagnostics/",
+    "tests/jobs/",
+    "tests/model/test_cuda_branches.py",
+    "tests/reports/test_random_studies.py",
+    "tests/test_check_gpu.py",
+    "tests/test_makefile.py",
+    "tests/test_published.py",
+    "tests/training/",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (
+            SLOW_FIXTURES.intersection(item.fixturenames)
+            or SLOW_NAMES.intersection(item.function.__code__.co_names)
+            or item.path.relative_to(ROOT).as_posix().startswith(SLOW_PATHS)
+        ):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)  # before a fixture starts the program
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        if not shutil.which(program := mark.args[0]):
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {program}")
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from scripts.publish import PUBLISHED, config_of
 from tests.helpers import ROOT
-from tests.published import PUBLISHED, config_of
 
 PLAIN = "install --quiet torch==2.13.0"
 CU126 = f"{PLAIN} --index-url https://download.pytorch.org/whl/cu126"
@@ -51,7 +51,7 @@ def run(command, succeeds=True):
 
 @pytest.fixture(autouse=True)
 def checkout():
-    shutil.copytree(ROOT / ".ci", ".ci")
+    shutil.copytree(ROOT / "scripts", "scripts")
     for name in ("Makefile", "pyproject.toml"):
         shutil.copy(ROOT / name, name)
     script(".venv/bin/python", PYTHON)
@@ -122,7 +122,7 @@ def test_a_failed_install_gives_its_command_and_is_tried_again():
 
 def test_the_gpu_tests_need_only_the_plain_install_and_no_venv_needs_none():
     output, calls = run("make test-gpu VENV= PYTHON=.venv/bin/python ARGS=--help")
-    assert "ran -m tests.gpu --help" in output and calls == []
+    assert "ran -m scripts.check_gpu --help" in output and calls == []
     assert run("make test-gpu")[1] == [PLAIN, POSX]
 
 
@@ -131,4 +131,4 @@ def test_each_published_part_is_made_from_its_own_config():
     commands = run("make -n publish VENV=")[0]
     for folder in PUBLISHED.iterdir():
         assert f"--config {config_of(folder.name).relative_to(ROOT)} " in commands
-        assert f"tests.published {folder.name} " in commands
+        assert f"scripts.publish {folder.name} " in commands

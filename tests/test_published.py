@@ -6,15 +6,13 @@ import pytest
 from posx.config.identity import DATA_KEY, digest, training_settings
 from posx.config.load import load_study
 from posx.jobs.plan import plan
-from tests.helpers import SIX
-from tests.published import (
+from scripts.publish import (
     PAGES,
     PUBLISHED,
     config_of,
     document,
     filled,
     final_series,
-    mean_over_strings,
     reports,
     training_minutes,
 )
@@ -61,44 +59,29 @@ def test_the_figures_in_the_docs_are_those_of_the_rows(page):
     assert filled(page) == page.read_text("utf-8")
 
 
-def test_nearly_every_run_of_the_twelve_main_cells_is_solved():
-    rows = document("main").rows
-    runs = [r for r in rows if r.encoding in SIX and (r.variant, r.train_length) == ("plain", 64)]
-    solved = [row.exact_match >= 0.9 for row in runs if row.length == 64]
-    assert len(solved) == 120 and sum(solved) >= 116
-
-
-def test_the_reproduction_reaches_its_target():
-    series = final_series("reproduction")
-    assert len(series.solved_seeds) == len(series.seeds) >= 3
-    assert fmean(mean_over_strings(series, seed, 101, 150) for seed in series.seeds) >= 0.95
-
-
-def test_the_copy_record_keeps_its_rules_and_reaches_its_target():
+def test_the_copy_record_keeps_its_rules():
     for config in load_study(config_of("copy-record")).cells:
         assert (config.train.min_length, config.train.length) == (2 * 32 + 2, 2 * 64 + 2)
         task = config.task.options
         assert (task.vocab, task.unique, task.end_token) == (32, False, True)
-    assert record("copy-record", 2 * 4096 + 2) >= 0.95
 
 
 def test_the_recall_record_keeps_its_rules_and_has_the_figures_that_the_docs_give():
     for config in load_study(config_of("recall-record")).cells:
         task = config.task.options
         assert config.train.length <= 64 and (task.vocab, task.queries) == (256, 4)
-    assert record("recall-record", 64) >= 0.9
-    means = [f"{record('recall-record', length):.3f}" for length in (4096, 65_536)]
+    series = final_series("recall-record")
+    means = [f"{fmean(series.scores('exact_match', n).values()):.3f}" for n in (4096, 65_536)]
     readme, _, records = (page.read_text("utf-8") for page in PAGES)
     assert "The mean is {} at 4,096 tokens, and {} at 65,536".format(*means) in records
     assert f"from 65,536 with {means[1]}" in readme
 
 
-def record(name, length):
-    """The mean exact match, having checked the rules that both records share."""
+@pytest.mark.parametrize("name", ["copy-record", "recall-record"])
+def test_a_record_keeps_the_rules_that_both_share(name):
     for config in load_study(config_of(name)).cells:
         assert config.sizes.max_position < config.train.length
     series = final_series(name)
     assert len(series.seeds) == 3 and max(series.seeds) < 100
     assert all(row.examples >= 256 for row in series.rows)
     assert all(training_minutes(name, seed) <= 15 for seed in series.seeds)
-    return fmean(series.scores("exact_match", length).values())

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from x_transformers import Decoder, TransformerWrapper
 
+from benchmarks.timing import fastest, in_turns
 from posx import devices
 from posx.training.batches import training_batch
-from tests.benchmarks.timing import fastest, in_turns
 
 ENCODINGS = ["sinusoidal", "learned", "t5", "rope", "alibi"]  # it has no Shaw
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import posx
-from tests.benchmarks.timing import in_turns, print_table, spread
+from benchmarks.timing import in_turns, print_table, spread
 
 RECIPES, SEEDS = 200, 5
 

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from posx.training import stack
-from tests.gpu.__main__ import main
+from scripts.check_gpu import main
 
 QUICK = ["--only", "against_cpu", "stacked", "--encodings", "t5"]
 

@@ -13,13 +13,13 @@ from itertools import count
 import torch
 
 import posx
+from benchmarks import peer
+from benchmarks.timing import default_config, print_table, seconds
 from posx import devices
 from posx.tasks.metrics import EXACT_MATCH
 from posx.training.batches import VALIDATION, held_out_batch, training_batch
 from posx.training.scoring import Tally, tally
 from posx.training.trainer import STOP_CHECK_EVERY, VALIDATION_EXAMPLES, averaging_rate
-from tests.benchmarks import peer
-from tests.benchmarks.timing import default_config, print_table, seconds
 
 CELLS = [f"{name}:{task}" for task in ("copy", "recall") for name in peer.ENCODINGS]
 LEARNING_RATES = (1e-2, 3e-3, 1e-3)

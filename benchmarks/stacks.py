@@ -3,15 +3,32 @@
 from functools import partial
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.timing import SIX, default_config, in_turns, print_table, ratio, spread
 from posx import devices
 from posx.training.stack import Stack
 from posx.training.trainer import Trainer
-from tests.benchmarks.timing import default_config, in_turns, print_table, ratio, spread
-from tests.helpers import SIX, count_operations
 
 SIZES = (1, 4, 16)
 STEPS, FIRST_STEP, ROUNDS = 5, 600, 5
+_NO_KERNEL = (torch.ops.aten._unsafe_view, torch.ops.aten.empty, torch.ops.aten.empty_like)
+
+
+class _Counting(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        free = operation.is_view or operation.overloadpacket in _NO_KERNEL
+        self.count += not free
+        return operation(*args, **(kwargs or {}))
+
+
+def count_operations(work):
+    """The operations that compute or copy, each of which is at least one launch on a GPU."""
+    with _Counting() as counter:
+        work()
+    return counter.count
 
 
 def _stack(name, size, device):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from benchmarks.timing import print_table, seconds
 from posx.config.recipes import RECIPES
-from tests.benchmarks.timing import print_table, seconds
 
 
 def run(device, preset, keep):

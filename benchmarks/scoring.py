@@ -10,13 +10,12 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import peer
+from benchmarks.timing import SIX, default_config, fastest, in_turns, print_table, ratio, spread
 from posx import devices
 from posx.model.build import new_model
 from posx.training.batches import held_out_batch
-from tests.benchmarks import peer
-from tests.benchmarks.timing import default_config, fastest, in_turns, print_table, ratio, spread
 
-SIX = ["sinusoidal", "learned", "shaw", "t5", "rope", "alibi"]
 TOKENS = 8192  # in one forward pass, as `posx eval` takes them on a CPU
 MEMORY_LENGTH, EXPLICIT_LENGTH = 65_536, 16_384
 EXPLICIT = ["kerple", "pope", "stick_breaking", "cope", "path"]

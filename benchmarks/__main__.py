@@ -3,8 +3,8 @@
 import argparse
 from importlib.metadata import version
 
+from benchmarks import commands, peer, recipes, scoring, solving, stacks, steps
 from posx import devices
-from tests.benchmarks import commands, peer, recipes, scoring, solving, stacks, steps
 
 PARTS = "step profile stacks scoring memory commands solve sweep demo".split()
 

@@ -8,6 +8,8 @@ import torch
 from posx.config.load import load_study
 from posx.config.recipes import RECIPES
 
+SIX = ["sinusoidal", "learned", "shaw", "t5", "rope", "alibi"]
+
 
 def default_config(encoding, task, seed=0):
     config = {"recipe": max(RECIPES), "encoding": encoding, "task": task, "seed": seed}

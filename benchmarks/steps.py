@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
+from benchmarks import peer
+from benchmarks.timing import default_config, fastest, in_turns, print_table, ratio, spread
 from posx import devices
 from posx.training.batches import training_batch
 from posx.training.trainer import Trainer
-from tests.benchmarks import peer
-from tests.benchmarks.timing import default_config, fastest, in_turns, print_table, ratio, spread
 
 STEPS, FIRST_STEP, ROUNDS = 10, 1000, 7
 

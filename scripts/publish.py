@@ -1,6 +1,6 @@
 """Writes results/published/, and the tables in the README and the docs.
 
-`python -m tests.published NAME SOURCE...` takes that part's rows from these results folders. With
+`python -m scripts.publish NAME SOURCE...` takes that part's rows from these results folders. With
 no arguments, it only rewrites the tables from the rows that are there.
 
 A table opens with `<!-- published: TABLE FOLDER ARGUMENT... -->`, where TABLE is a function below.
@@ -23,8 +23,8 @@ from posx.reports.document import Document
 from posx.reports.render import latex, markdown
 from posx.reports.tables import NOTHING, number, unsolved_flag
 from posx.tasks.metrics import METRICS
-from tests.helpers import ROOT
 
+ROOT = Path(__file__).resolve().parent.parent
 PUBLISHED = ROOT / "results" / "published"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "records.md"]
 _BLOCK = re.compile(r"(<!-- published: (\w+) ([\w =-]+) -->\n).*?(<!-- end -->)", re.S)
