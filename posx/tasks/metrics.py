@@ -16,6 +16,7 @@ class Metric:
     learned_at: float | None  # None for a loss, which is good only beside another
     margin: float = 0  # how far a loss may rise past its value at the training length
     unit: float = 1  # of a loss, in nats
+    uniform: float = math.inf  # the loss of a uniform guess, where every task has the same
 
     def holds(self, score: float) -> bool:
         """Whether the score is good enough to count as learned. Rounding is forgiven."""
@@ -36,7 +37,15 @@ TOKEN_ACCURACY = Metric(
     "token_accuracy", "token accuracy (teacher-forced)", "chance", (0, 1), True, 0.9
 )
 BITS_PER_BYTE = Metric(
-    "bits_per_byte", "bits per byte", "baseline_bits", (0, math.inf), False, None, 0.1, NATS_PER_BIT
+    "bits_per_byte",
+    "bits per byte",
+    "baseline_bits",
+    bounds=(0, math.inf),
+    higher_is_better=False,
+    learned_at=None,
+    margin=0.1,
+    unit=NATS_PER_BIT,
+    uniform=8,
 )
 LOSS = Metric("loss", "loss in nats", "baseline_loss", (0, math.inf), False, None, 0.07)
 METRICS = {metric.key: metric for metric in (EXACT_MATCH, TOKEN_ACCURACY, BITS_PER_BYTE, LOSS)}

@@ -13,8 +13,8 @@ from posx.config.sections import ReportSettings
 from posx.encodings import ENCODINGS
 from posx.errors import suggest
 from posx.reports.analysis.series import Panel, Series
-from posx.reports.data.merge import deciding_row, merge
-from posx.reports.data.rows import Row, variant_columns
+from posx.reports.data.merge import merge
+from posx.reports.data.rows import Row, variant_columns, verdict
 from posx.reports.data.settings import (
     ENCODING_KEYS,
     TASK_KEYS,
@@ -64,7 +64,7 @@ def _trained_alike(rows: list[Row]) -> list[tuple[str | None, list[list[Row]]]]:
 
 def _by_variant(runs: list[list[Row]], precision: str | None) -> list[Series]:
     training = {**runs[0][0].training, "precision": precision}
-    solved = {run[0].seed: verdict for run in runs if (verdict := _is_solved(run)) is not None}
+    solved = {run[0].seed: found for run in runs if (found := verdict(run)) is not None}
     rows: dict[Variant, list[Row]] = defaultdict(list)
     for row in (row for run in runs for row in run):
         rows[row.scored_as].append(row)
@@ -79,16 +79,6 @@ def _by_variant(runs: list[list[Row]], precision: str | None) -> list[Series]:
             for length in lengths
         ]
     return [Series(training, variant, own, solved) for variant, own in rows.items()]
-
-
-def _is_solved(run: list[Row]) -> bool | None:
-    """None until the run has a current score at the training length, or has failed."""
-    judge = deciding_row(run)
-    if judge and judge.state == "outdated":
-        return None
-    if any(row.solved for row in run):
-        return True
-    return None if all(row.status == "pending" for row in ([judge] if judge else run)) else False
 
 
 def _rank(name: str, order: Iterable[str]) -> tuple[int, str]:

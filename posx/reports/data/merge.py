@@ -6,7 +6,8 @@ from decimal import Decimal
 
 from posx.config.identity import PLAIN, Variant
 from posx.errors import warn
-from posx.reports.data.rows import Row
+from posx.reports.data.rows import Row, merit, verdict, with_verdict
+from posx.reports.data.rows import deciding_row as deciding_row
 
 
 def merge(rows: Iterable[Row]) -> list[Row]:
@@ -19,7 +20,9 @@ def merge(rows: Iterable[Row]) -> list[Row]:
     for (run, precision), own in sorted(by_run.items()):
         # A run that one source never started has no precision, and gives way to any that did.
         if precision or run not in started or any(row.has_weights for row in own):
-            merged += _agreeing_on_solved(_best_rows(_one_training(own)))
+            kept = _best_rows(_one_training(own))
+            # Each source judged the run by its own test, and only one of those is kept.
+            merged += with_verdict(kept, verdict(kept))
     return merged
 
 
@@ -31,18 +34,6 @@ def same_weights(one: Row, other: Row) -> bool:
     return one.provenance == other.provenance and _same_number(
         one.validation_loss, other.validation_loss
     )
-
-
-def merit(row: Row) -> tuple[bool, bool, bool, bool, int]:
-    """A test of N examples is the start of any larger one, so the larger loses nothing."""
-    current = row.state != "outdated"
-    return row.was_scored, current, not row.corrections, row.status != "pending", row.examples
-
-
-def deciding_row(rows: Iterable[Row]) -> Row | None:
-    """Of one run's rows, the one that says whether it learned the task."""
-    own = (row for row in rows if row.decides_solved)
-    return max(own, key=lambda row: (merit(row)[:3], -row.eval_seed, row.examples), default=None)
 
 
 def _same_number(one: float | None, other: float | None) -> bool:
@@ -97,12 +88,3 @@ def _best_rows(rows: list[Row]) -> list[Row]:
         ):
             warn(f"{row.run} has other scores in a later source; the first source's are used")
     return sorted(best.values(), key=lambda row: (row.scored_as != PLAIN, row.variant, row.length))
-
-
-def _agreeing_on_solved(rows: list[Row]) -> list[Row]:
-    """Each source judged the run by its own test at the training length, and one test is kept."""
-    judge = deciding_row(rows)
-    solved = judge.solved if judge and judge.was_scored else any(row.solved for row in rows)
-    return [
-        row if row.solved == solved else row.model_copy(update={"solved": solved}) for row in rows
-    ]

@@ -1,6 +1,7 @@
 """Rows: one for each run, variant and length. Everything in a report is made from them."""
 
 import json
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ class Row(BaseModel):
     exact_match: float | None = Field(None, ge=0, le=1)
     chance: float | None = None
     exact_chance: float | None = None
-    solved: bool = False
+    solved: bool | None = False  # also False while `verdict` has none; None if it never will
     reason: str | None = None
     label: str
     task_label: str
@@ -72,6 +73,8 @@ class Row(BaseModel):
     data: str | None = None
     parameters: int | None = None
     steps: int | None = None
+    cpu_seconds: float | None = None
+    operations: float | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -103,6 +106,10 @@ class Row(BaseModel):
         code = parsed(self.code)
         own = any(key.startswith("encoding") and isinstance(v, str) for key, v in code.items())
         return own or "@" in (self.extension or "")
+
+    @property
+    def pretrained(self) -> bool:
+        return bool(parsed(self.settings).get("model", {}).get("pretrained"))
 
     @property
     def recipe(self) -> int:
@@ -137,6 +144,44 @@ class Row(BaseModel):
     def state(self) -> str:
         """The status, or "outdated" if the model's own scores can't be trusted."""
         return "outdated" if any(not c.chance_only for c in self.corrections) else self.status
+
+
+def merit(row: Row) -> tuple[bool, bool, bool, bool, int]:
+    """A test of N examples is the start of any larger one, so the larger loses nothing."""
+    current = row.state != "outdated"
+    return row.was_scored, current, not row.corrections, row.status != "pending", row.examples
+
+
+def deciding_row(rows: Iterable[Row]) -> Row | None:
+    """Of one run's rows, the one that says whether it learned the task."""
+    own = (row for row in rows if row.decides_solved)
+    return max(own, key=lambda row: (merit(row)[:3], -row.eval_seed, row.examples), default=None)
+
+
+def verdict(run: Sequence[Row]) -> bool | None:
+    """Whether the run with these rows is solved.
+
+    None until it has failed or has a current score at the training length, and for a pretrained
+    model, which never trained on the task.
+    """
+    judge = deciding_row(run)
+    if any(row.pretrained for row in run) or (judge and judge.state == "outdated"):
+        return None
+    if judge and judge.was_scored:
+        metric = judge.metric
+        if (score := getattr(judge, metric.key)) is None:
+            return False
+        if metric.learned_at is not None:
+            return metric.holds(score)
+        return score < min(getattr(judge, metric.chance_key) or 0, metric.uniform)
+    if any(row.solved for row in run):  # a selection of rows may lack the one that decided
+        return True
+    return None if all(row.status == "pending" for row in ([judge] if judge else run)) else False
+
+
+def with_verdict(rows: list[Row], solved: bool | None) -> list[Row]:
+    column = None if any(row.pretrained for row in rows) else bool(solved)
+    return [r if r.solved is column else r.model_copy(update={"solved": column}) for r in rows]
 
 
 @cache
@@ -182,6 +227,13 @@ def requested_rows(folder: RunFolder, requests: list[ScoreRequest], reason: str 
 def run_rows(
     record: RunRecord, scores: list[Score], wanted: list[Score | ScoreRequest], reason: str = ""
 ) -> list[Row]:
+    """A row for each of `wanted`. The run is judged by `scores`, which are all that it has."""
+    trained_at = longest_trained(record.settings)
+    judges = _rows(record, [score for score in scores if score.request.length == trained_at])
+    return with_verdict(_rows(record, wanted, reason), verdict(judges))
+
+
+def _rows(record: RunRecord, wanted: Sequence[Score | ScoreRequest], reason: str = "") -> list[Row]:
     settings, trained, began = record.settings, record.trained, record.provenance
     shared = {
         "run": record.name,
@@ -189,7 +241,6 @@ def run_rows(
         "encoding": Path(settings["encoding"]["name"]).stem,
         "seed": settings["seed"],
         "train_length": longest_trained(settings),
-        "solved": _is_solved(record, scores),
         "label": plain(settings.get("label") or "") or record.encoding_label,
         "task_label": record.task_label,
         "validation_loss": trained and trained.validation_loss,
@@ -202,6 +253,8 @@ def run_rows(
         "data": record.data,
         "parameters": trained and trained.parameters,
         "steps": trained and trained.steps,
+        "cpu_seconds": getattr(trained, "cpu_seconds", None),
+        "operations": getattr(trained, "operations", None),
         "format_version": record.format_version,
         "code": json.dumps(record.code),
         "settings": json.dumps(settings),
@@ -224,27 +277,7 @@ def run_rows(
         else:
             request, outcome = item, {**missing, "examples": item.most_examples}
         asked = {**variant_columns(request.variant), "length": request.length}
-        note = None if request.extend else record.note or None
+        # An extension of learned positions replaces the untrained rows that their note is about.
+        note = None if request.extend and shared["encoding"] == "learned" else record.note or None
         rows.append(checked_row({**outcome, **shared, **asked, "note": note}))
     return rows
-
-
-def _is_solved(record: RunRecord, scores: list[Score]) -> bool:
-    settings, metric = record.settings, METRICS[record.metrics[0]]
-
-    def merit(score: Score) -> tuple[bool, int, int]:
-        missed = missed_corrections(score.revision, settings, score.request.variant)
-        return not missed, -score.request.seed, score.examples
-
-    own = [
-        score
-        for score in scores
-        if score.request.length == longest_trained(settings)
-        and not (score.request.extend or score.request.task)
-    ]
-    best = max(own, key=merit, default=None)
-    if best is None or (best.loss is None and metric.learned_at is None):
-        return False
-    if metric.learned_at is None:
-        return (best.loss or 0) < (best.baseline_loss or 0)
-    return metric.holds(getattr(best, metric.key) or 0)

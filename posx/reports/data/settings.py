@@ -1,12 +1,13 @@
 """The settings that decide a run's weights, as one flat mapping with dotted keys."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
-from posx.config.identity import across_seeds, canonical, spell
-from posx.config.recipes import RECIPES
+from posx.config.identity import across_seeds, canonical, parent_of, spell
+from posx.config.recipes import RECIPES, recipe_of
 from posx.reports.text import plain
 
 Settings = dict[str, Any]
@@ -53,8 +54,72 @@ def fingerprint(settings: Settings, without: Sequence[str] = ()) -> str:
 
 
 def differing_keys(several: Sequence[Settings]) -> list[str]:
+    """A run that never started has no precision, which is not another precision."""
     keys = dict.fromkeys(key for settings in several for key in settings)
+    if len({settings.get("precision") for settings in several} - {None}) < 2:
+        keys.pop("precision", None)
     return [key for key in keys if len({repr(settings.get(key)) for settings in several}) > 1]
+
+
+def named(settings: str, code: str) -> Settings:
+    """`training`, with the names of the recipe, the encoding and the task."""
+    stored = parsed(settings)
+    names = {kind: stored[kind]["name"] for kind in ("encoding", "task")}
+    return {**training(settings, code), **names, "recipe": recipe_of(stored)}
+
+
+def distinguishing_keys(
+    several: Sequence[Settings], without: Sequence[str] = ()
+) -> list[list[str]]:
+    """For each of these `named` settings, the keys that tell it from the others.
+
+    What is off by default goes without saying, and among several recipes so do their defaults.
+    """
+    found: list[list[str]] = [[] for _ in several]
+    for scope in ("encoding", "task", "train.min_length", ""):
+        alike = defaultdict(list)
+        for place, settings in enumerate(several):
+            alike[_compared_within(scope, settings)].append(place)
+        for places in alike.values():
+            keys = differing_keys([several[place] for place in places])
+            keys = [key for key in keys if _scope(key) == scope and not is_under(key, without)]
+            for place in places:
+                found[place] += [key for key in keys if key != "recipe"]
+    defaults = {number: recipe_defaults(number) for number in {s["recipe"] for s in several}}
+    mixed = len(defaults) > 1 and any(found)
+    for settings, keys in zip(several, found, strict=True):
+        default = defaults[settings["recipe"]]
+        keys[:] = ["recipe"] * mixed + [
+            key
+            for key in keys
+            if settings.get(key) != default.get(key) or (key in default and not mixed)
+        ]
+    return found
+
+
+def _scope(key: str) -> str:
+    part = key.removeprefix("code.").partition(".")[0]
+    return part if part in ("encoding", "task") else key if key == "train.min_length" else ""
+
+
+def _compared_within(scope: str, settings: Settings) -> str:
+    """Options mean something only to their own encoding or task. The least length follows these."""
+    if scope == "train.min_length":
+        return fingerprint({k: v for k, v in settings.items() if is_under(k, ["task", "recipe"])})
+    return settings.get(scope, "")
+
+
+def what_differs(runs: Sequence[tuple[str, str]]) -> list[str]:
+    """For each run's settings and code, as JSON: what its name leaves unsaid among these runs."""
+    several, texts = [named(*run) for run in runs], []
+    for (stored, _), settings, keys in zip(
+        runs, several, distinguishing_keys(several), strict=True
+    ):
+        if parent := parent_of(parsed(stored)):
+            settings["train.init_from"] = parent["run"]
+        label = plain(parsed(stored).get("label") or "")
+        texts.append(", ".join(filter(None, [label, *(spell_setting(settings, k) for k in keys)])))
+    return texts
 
 
 def spell_setting(settings: Settings, key: str) -> str:

@@ -10,7 +10,7 @@ from posx.config.plugins import RUN_RECORD
 from posx.errors import FileError, InputError, warn
 from posx.reports.data.io import read_csv
 from posx.reports.data.merge import merge, same_weights
-from posx.reports.data.rows import ODD_VALUES, Row, explain, run_rows
+from posx.reports.data.rows import ODD_VALUES, Row, explain, run_rows, verdict
 from posx.reports.outputs import own_path
 from posx.reports.text import plain
 from posx.store import files
@@ -57,6 +57,12 @@ def read_sources(paths: list[Path]) -> Sources:
                 "run `posx train` or `posx sweep` first, or name another folder"
             )
     return Sources(merge(found.rows), [plain(problem) for problem in found.problems], found.folders)
+
+
+def folder_verdict(folder: RunFolder) -> bool | None:
+    """Whether the run is solved, by its stored scores. None also if it can't be read."""
+    _add_run(found := Sources(), folder)
+    return verdict(found.rows)
 
 
 def _add_run(found: Sources, folder: RunFolder) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from posx.errors import InputError
 from posx.reports.data.rows import Row
-from posx.reports.data.select_runs import what_differs
+from posx.reports.data.settings import what_differs
 from posx.reports.data.sources import Sources
 from posx.reports.text import file_stem
 from posx.store import files

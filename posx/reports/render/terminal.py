@@ -28,8 +28,13 @@ Lines = list[tuple[str, Style | None]]
 
 
 def show(
-    document: Document, console: Console, with_seeds: bool = False, with_cost: bool = False
+    document: Document,
+    console: Console,
+    with_seeds: bool = False,
+    full: bool = False,
+    with_cost: bool = False,
 ) -> None:
+    with_cost = with_cost or full
     tables = [table for section in document.sections for table in section.tables(with_seeds)]
     for table in filter(None, [document.choice_table, *tables, *document.cost_tables * with_cost]):
         show_table(table, console)
