@@ -11,6 +11,8 @@ from torch import Tensor
 from posx import devices
 from posx.config.resolve import Config
 from posx.diagnostics.checks import Broken
+from posx.diagnostics.checks.causality import TOLERANCE, gap, leak, random_tokens, randomize
+from posx.diagnostics.checks.causality import require_causal as require_causal
 from posx.encodings.base import Encoding
 from posx.encodings.mix import Mix
 from posx.encodings.nope import NoPE
@@ -18,7 +20,6 @@ from posx.model.attention.dispatch import attend
 from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_encoding, new_model, seeded
 
-_TOLERANCE = 2e-4  # of the largest value compared
 _BF16_TOLERANCE = 0.02  # of the logits' norm; rounding alone moves them by about 0.003
 _LENGTHS = (1, 7, 33, 129)
 _LONG_LENGTH = 4096
@@ -31,13 +32,12 @@ class _Subject:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device = config, device
         self.model = new_model(config).eval()
-        with torch.no_grad():
-            for parameter in self.model.encoding.parameters():
-                parameter.add_(0.3 * torch.randn_like(parameter))
+        self.task = config.build_task()
+        randomize(self.model.encoding)
         self.encoding = self.model.to(device).encoding
 
     def tokens(self, length: int, count: int = 2) -> Tensor:
-        return torch.randint(self.model.head.out_features, (count, length)).to(self.device)
+        return random_tokens(self.task, count, length).to(self.device)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape).to(self.device).requires_grad_()
@@ -52,26 +52,19 @@ def check_encoding(config: Config, device: torch.device, name: str) -> str | Non
         return CHECKS[name](_Subject(config, device))
 
 
-def _gap(ours: Tensor, theirs: Tensor) -> float:
-    return ((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1)).item()
-
-
 def _require_same(ours: Tensor, theirs: Tensor, fault: str) -> None:
-    if not (gap := _gap(ours, theirs)) <= _TOLERANCE:  # NaN fails too
-        raise Broken(f"{fault} (by {gap:.2g})")
+    if not (moved := gap(ours, theirs)) <= TOLERANCE:  # NaN fails too
+        raise Broken(f"{fault} (by {moved:.2g})")
 
 
 def _causal(subject: _Subject) -> None:
     model, length = subject.model, 2 * subject.config.train.length + 1
-    tokens = subject.tokens(length)
-    for kept, training in product((1, 7, length // 2), (False, True)):
-        changed = torch.cat([tokens[:, :kept], subject.tokens(length - kept)], dim=1)
-        with torch.set_grad_enabled(training):
-            early = model(tokens)[:, :kept]
-            _require_same(model(changed)[:, :kept], early, "a later token changes an earlier logit")
-            _require_same(
-                model(tokens[:, :kept]), early, "the input's length changes earlier logits"
-            )
+    if moved := leak(model, subject.task, length):
+        raise Broken(f"a later token changes an earlier logit (by {moved:.2g})")
+    tokens, fault = subject.tokens(length), "the input's length changes earlier logits"
+    for kept, gradients in product((1, 7, length // 2), (False, True)):
+        with torch.set_grad_enabled(gradients):
+            _require_same(model.eval()(tokens[:, :kept]), model(tokens)[:, :kept], fault)
 
 
 def _stateless(subject: _Subject) -> None:
@@ -135,7 +128,7 @@ def _differs_from_nope(subject: _Subject) -> str | None:
     control.encoding = NoPE(subject.config.encoding.options, subject.config.sizes)
     control.encoding.log_scale = subject.encoding.log_scale
     with torch.no_grad():
-        if _gap(subject.model(tokens), control(tokens)) <= _TOLERANCE:
+        if gap(subject.model(tokens), control(tokens)) <= TOLERANCE:
             raise Broken(
                 "its logits are nope's; is a hook misnamed, or a bias the same for all keys?"
             )
@@ -169,9 +162,9 @@ def _close_in_bf16(subject: _Subject) -> None:
         exact = subject.model(tokens)[:, 256:]
         with devices.autocast("bf16", subject.device):
             rounded = subject.model(tokens)[:, 256:].float()
-    if not (gap := ((rounded - exact).norm() / exact.norm()).item()) <= _BF16_TOLERANCE:
+    if not (moved := ((rounded - exact).norm() / exact.norm()).item()) <= _BF16_TOLERANCE:
         raise Broken(
-            f"bf16 autocast moves the logits by {gap:.1%}; keep positions and angles in float32"
+            f"bf16 autocast moves the logits by {moved:.1%}; keep positions and angles in float32"
         )
 
 
@@ -212,10 +205,10 @@ def _relative_or_absolute(subject: _Subject) -> str | None:
         return f"exception declared: {encoding.shift_exception}"
     with torch.no_grad():
         plain = subject.model(tokens)
-        gap = max(_gap(subject.shifted(tokens, shift), plain) for shift in (1, 17, 300))
-    if encoding.relative and not gap <= _TOLERANCE:
-        raise Broken(f"declared relative, but a shift of all positions moves logits by {gap:.2g}")
-    if not encoding.relative and gap <= _TOLERANCE:
+        moved = max(gap(subject.shifted(tokens, shift), plain) for shift in (1, 17, 300))
+    if encoding.relative and not moved <= TOLERANCE:
+        raise Broken(f"declared relative, but a shift of all positions moves logits by {moved:.2g}")
+    if not encoding.relative and moved <= TOLERANCE:
         raise Broken("declared absolute, but it ignores a shift of positions; set relative = True")
     return None
 

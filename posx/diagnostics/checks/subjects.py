@@ -1,6 +1,6 @@
 """`posx check`: which encodings and tasks to test, and what each check found."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -46,18 +46,17 @@ def subjects(specs: Sequence[object], overrides: OverrideSource) -> list[Subject
     return found
 
 
-def run_checks(subject: Subject, device: torch.device) -> list[dict[str, Any]]:
+def run_checks(subject: Subject, device: torch.device) -> Iterator[dict[str, Any]]:
+    """Each result as it comes, since a check of a slow plug-in can take minutes."""
     if subject.kind == "task":
         checks = {
             name: partial(check, TaskSubject(subject.config)) for name, check in TASK_CHECKS.items()
         }
     else:
         checks = {name: partial(check_encoding, subject.config, device, name) for name in CHECKS}
-    outcomes = {name: attempt(check) for name, check in checks.items()}
-    return [
-        {subject.kind: subject.label, "check": name, "passed": passed, "detail": detail}
-        for name, (passed, detail) in outcomes.items()
-    ]
+    for name, check in checks.items():
+        passed, detail = attempt(check)
+        yield {subject.kind: subject.label, "check": name, "passed": passed, "detail": detail}
 
 
 def _kinds(spec: object) -> list[str]:
