@@ -7,7 +7,7 @@ pending -> started -> unscored -> done
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from posx.config.plugins import describe_error
 from posx.errors import Diverged, FileError, PosxError, warn
@@ -16,6 +16,7 @@ from posx.store.files import Busy
 from posx.store.folders import NewerFormat, RunFolder
 from posx.store.records import Failure, Provenance, Score, Trained
 from posx.store.writer import RunWriter, locked
+from posx.training.cost import step_operations
 from posx.training.trainer import Trainer
 
 
@@ -71,11 +72,13 @@ class Claim:
     def begin(self, provenance: Provenance) -> None:
         self._writer.update(provenance=provenance)
 
-    def save(self, trainer: Trainer) -> None:
-        self._writer.write_tensors(self.folder.checkpoint_path, *trainer.state_dict())
+    def save(self, trainer: Trainer, history: dict[str, Any]) -> None:
+        tensors, notes = trainer.state_dict()
+        self._writer.write_tensors(self.folder.checkpoint_path, tensors, {**notes, **history})
         self._write_curves(trainer)
 
-    def finish(self, trainer: Trainer, validation_loss: float) -> None:
+    def finish(self, trainer: Trainer, validation_loss: float, history: dict[str, Any]) -> None:
+        """`history` has the fields of `Trained` that the trainer doesn't know."""
         weights = trainer.result.state_dict()
         checksum = self._writer.write_tensors(self.folder.weights_path, weights, {})
         self._write_curves(trainer)
@@ -85,6 +88,8 @@ class Claim:
             validation_loss=validation_loss,
             parameters=sum(parameter.numel() for parameter in trainer.result.parameters()),
             weights=checksum,
+            operations=trainer.step * step_operations(trainer.config),
+            **history,
         )
         self._writer.update(trained=trained)
         self.folder.checkpoint_path.unlink(missing_ok=True)

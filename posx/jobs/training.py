@@ -5,6 +5,7 @@ import platform
 import time
 from collections.abc import Callable
 from datetime import datetime, timezone
+from typing import Any
 
 import torch
 
@@ -38,11 +39,18 @@ class TrainingRun:
     ) -> None:
         self.claim, self.listener, self.stop = claim, listener, stop
         self.name, self.settings = claim.job.name, claim.job.config.train
+        # Kept in the checkpoint. Unknown if that comes from a release that didn't record it.
+        self.history: dict[str, Any] = {"cpu_seconds": 0.0, "parent_weights": None}
         self.trainer, self.provenance = self._resume(device) or self._begin(device, threads, stack)
         self._saved_step = self.trainer.step
         self._next_report = self._next_glance = time.monotonic() + _REPORT_SECONDS
         self._accuracy = ""
         listener(Event("training", self.name, "", self.trainer.step, self.settings.steps))
+
+    def charge(self, seconds: float, cpu_seconds: float) -> None:
+        self.trainer.seconds += seconds
+        if self.history["cpu_seconds"] is not None:
+            self.history["cpu_seconds"] = round(self.history["cpu_seconds"] + cpu_seconds, 6)
 
     def after_step(self) -> None:
         trainer = self.trainer
@@ -54,7 +62,7 @@ class TrainingRun:
             self._report()
 
     def save(self) -> None:
-        self.claim.save(self.trainer)
+        self.claim.save(self.trainer, self.history)
         self._saved_step = self.trainer.step
 
     def finish(self) -> None:
@@ -68,7 +76,7 @@ class TrainingRun:
         loss = self.trainer.validate(self.trainer.config.longest_trained, progress=report).loss
         if not math.isfinite(loss):
             raise Diverged(f"the validation loss is {loss}; try a lower train.lr")
-        self.claim.finish(self.trainer, loss)
+        self.claim.finish(self.trainer, loss, self.history)
 
     def _report(self) -> None:
         trainer, started = self.trainer, time.monotonic()
@@ -90,11 +98,13 @@ class TrainingRun:
             return None
         trainer = Trainer(self.claim.job.config, device, began.precision)
         try:
-            trainer.load_state_dict(*tensors.read(path, self.name))
+            saved, notes = tensors.read(path, self.name)
+            trainer.load_state_dict(saved, notes)
         except (FileError, ValueError) as error:
             fault = error if isinstance(error, FileError) else files.damaged(path, str(error))
             warn(f"{fault}; training from the start")
             return None
+        self.history = {key: notes.get(key) for key in self.history}
         self.listener(Event("note", self.name, f"resuming from step {trainer.step}"))
         return trainer, began
 
@@ -117,7 +127,10 @@ class TrainingRun:
         self.claim.begin(provenance)
         trainer = Trainer(config, device, provenance.precision)
         if config.parent:
-            trainer.start_from(read_weights(parent_folder(config, self.claim.folder)))
+            parent = parent_folder(config, self.claim.folder)
+            trainer.start_from(read_weights(parent))
+            trained = parent.read_record().trained
+            self.history["parent_weights"] = trained and trained.weights
         return trainer, provenance
 
 
@@ -131,13 +144,13 @@ def train_runs(runs: list[TrainingRun], stop: StopFlag) -> None:
             advance, count = _as_one(cohort), len(active)
             while len(active) == count and cohort[0].trainer.step < until:
                 stop.check()
-                started = time.perf_counter()
+                started, used = time.perf_counter(), time.process_time()
                 # A forward pass changes nothing, so a long one can stop between its blocks.
                 with attention_context(on_block=lambda _: stop.check()):
                     advance()
-                seconds = (time.perf_counter() - started) / len(cohort)
+                seconds, used = time.perf_counter() - started, time.process_time() - used
                 for run in cohort:
-                    run.trainer.seconds += seconds
+                    run.charge(seconds / len(cohort), used / len(cohort))
                 _review(active, cohort)
     except Interrupted:
         for run in active:

@@ -62,6 +62,9 @@ class Trained(_Record):
     validation_loss: float
     weights: str | None = None  # their checksum
     parameters: int | None = None
+    cpu_seconds: float | None = None  # the steps' processor time, summed over threads
+    operations: float | None = None  # the steps' arithmetic, estimated from the model's sizes
+    parent_weights: str | None = None  # the checksum of those that it started from
 
 
 class Failure(_Record):
