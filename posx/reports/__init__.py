@@ -1,7 +1,7 @@
 """From stored scores to tables and figures. Nothing in this package imports torch.
 
-sources.py reads rows, merging.py and grouping.py decide which of them are alike, document.py puts
-the tables together, and each format has a file of its own.
+data/ reads and selects rows, analysis/ groups and compares them, document.py puts the tables
+together, and render/ and plots/ give each format.
 """
 
 import json
@@ -13,7 +13,6 @@ from typing import Any
 
 from posx.config.sections import ReportSettings
 from posx.errors import InputError, warn
-from posx.reports import outputs
 from posx.reports.analysis import best
 from posx.reports.analysis.comparison import check_baseline, pairings
 from posx.reports.analysis.groups import unmatched
@@ -23,8 +22,10 @@ from posx.reports.data.merge import merge
 from posx.reports.data.rows import Row
 from posx.reports.data.sources import Sources, read_sources
 from posx.reports.document import Document
+from posx.reports.outputs import keep_if_irreplaceable
 from posx.reports.render import latex, markdown, tensorboard
 from posx.reports.text import plain
+from posx.store import outputs
 from posx.store.folders import Results
 
 FORMATS: dict[str, Callable[[Document], str]] = {
@@ -39,9 +40,8 @@ FORMATS: dict[str, Callable[[Document], str]] = {
 class View:
     """Which rows a report shows, and how."""
 
-    asked: dict[str, Any] = field(
-        default_factory=dict
-    )  # keys of ReportSettings, for this time only
+    # Keys of ReportSettings, for this time only.
+    asked: dict[str, Any] = field(default_factory=dict)
     # Gives the rows that a sweep asks for, and says which of them are missing.
     of_sweep: Callable[[list[Row]], tuple[list[Row], list[str]]] | None = None
     look: ReportSettings | None = None  # in place of the one that the folder keeps
@@ -65,7 +65,7 @@ def write_report(sources: list[Path], out: Path, view: View, with_figures: bool)
         document, found = read_report(sources, out, view)
         # A filter never drops the folder's own rows from results.csv, which may be their only copy.
         kept = merge([*document.rows, *_own_rows(results)]) if sources else found.rows
-        outputs.keep_if_irreplaceable(results, kept)
+        keep_if_irreplaceable(results, kept)
         summary = {"cells": document.summary(), "choices": [vars(c) for c in document.choices]}
         for name, text in {
             "results.csv": to_csv(kept),
