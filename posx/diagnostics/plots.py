@@ -85,9 +85,9 @@ def shift_matrix(width: int, base: float, shift: int) -> Tensor:
     return torch.block_diag(*torch.tensor(blocks, dtype=torch.float32))
 
 
-def encoding_figure(encoding: Encoding, title: str, length: int) -> Figure | None:
-    """None for an encoding that changes nothing."""
-    curves = _attention_curves(encoding, length)
+def encoding_figure(encoding: Encoding, title: str, length: int, met: int) -> Figure | None:
+    """None if there is nothing to draw. `met` is the longest distance in training."""
+    curves = _attention_curves(encoding, length, met)
     vectors, mixes = adds_vectors(encoding), _mixes_tokens(encoding)
     count = 3 * vectors + mixes + len(curves)
     if not count:
@@ -101,19 +101,21 @@ def encoding_figure(encoding: Encoding, title: str, length: int) -> Figure | Non
         axes = free.pop(0)
         axes.plot(influence_by_distance(encoding, length), ".-", color=COLOURS[4], linewidth=1)
         axes.set(title="How much of a token reaches later embeddings", ylabel="share of its size")
-        _mark_distances(axes, encoding, length)
-    for axes, (heading, measure, values) in zip(free, curves, strict=True):
+        _mark_distances(axes, met, length)
+    for axes, (heading, measure, values, reach) in zip(free, curves, strict=True):
         if values.ndim == 1:
             axes.plot(values, color=COLOURS[4], linewidth=1)
         else:
             _draw_heads(axes, values)
         axes.set(title=heading, ylabel=measure)
-        _mark_distances(axes, encoding, length)
+        _mark_distances(axes, reach, length)
     return figure
 
 
-def _attention_curves(encoding: Encoding, length: int) -> list[tuple[str, str, Tensor]]:
-    """A title, what is measured, and the values by distance. Layers that agree share one."""
+def _attention_curves(
+    encoding: Encoding, length: int, met: int
+) -> list[tuple[str, str, Tensor, int]]:
+    """A title, the measure, its values by distance, and the longest distance in training."""
     layers = [encoding.at_layer(layer) for layer in range(encoding.sizes.layers)]
     content = (
         ""
@@ -140,17 +142,23 @@ def _attention_curves(encoding: Encoding, length: int) -> list[tuple[str, str, T
             weight_by_distance,
         ),
     ]
-    curves = []
+    # A window counts tokens, which are position ids only if those are consecutive.
+    curves, consecutive = [], encoding.sizes.max_distance < encoding.sizes.train_length
     for heading, measure, applies, find in kinds:
         found = {
-            f"Layer {index}": find(own, layer=index, length=length)
+            f"Layer {index}": (
+                find(own, layer=index, length=length),
+                min(met, (own.attention_window or met + 1) - 1) if consecutive else met,
+            )
             for index, own in enumerate(layers)
             if applies(own)
         }
-        values = list(found.values())
-        if len(values) == len(layers) and all(torch.equal(own, values[0]) for own in values):
-            found = {"Every layer": values[0]}
-        curves += [(f"{where}: {heading}", measure, own) for where, own in found.items()]
+        drawn = list(found.values())
+        if len(drawn) == len(layers) and all(
+            torch.equal(values, drawn[0][0]) and reach == drawn[0][1] for values, reach in drawn
+        ):
+            found = {"Every layer": drawn[0]}
+        curves += [(f"{where}: {heading}", measure, *own) for where, own in found.items()]
     return curves
 
 
@@ -206,8 +214,8 @@ def _draw_heads(axes: Axes, by_head: Tensor) -> None:
     axes.legend(fontsize=7, ncols=1 + len(by_head) // 9)
 
 
-def _mark_distances(axes: Axes, encoding: Encoding, length: int) -> None:
-    axes.axvspan(0, min(encoding.sizes.max_distance, length - 1), color="0.92", zorder=0)
+def _mark_distances(axes: Axes, met: int, length: int) -> None:
+    axes.axvspan(0, min(met, length - 1), color="0.92", zorder=0)
     axes.set_xlabel("distance (shaded: met in training)")
     if length > 256:
         axes.set_xscale("symlog", linthresh=1, base=2)

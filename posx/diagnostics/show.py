@@ -28,6 +28,7 @@ from posx.encodings import ENCODINGS
 from posx.encodings.sinusoidal import Sinusoidal
 from posx.errors import InputError
 from posx.model.build import new_encoding, new_model
+from posx.reports.data.sources import folder_verdict
 from posx.reports.text import file_stem
 from posx.store.folders import Results
 from posx.store.runs import Run, open_run, stored_config
@@ -78,7 +79,8 @@ def show(
     tokens = _length(length or min(usual, config.encoding.options.randomized or usual), config)
     override_eval(config, [("eval.lengths", Node(tokens, f"--length {length}"))])  # to check it
     check_unchanged(config, tokens)
-    return show_run(open_run(stored, config, devices.choose_device(device)), tokens, folder)
+    run = open_run(stored, config, devices.choose_device(device))
+    return show_run(run, folder_verdict(stored), tokens, folder)
 
 
 def _length(given: int | str, config: Config) -> int:
@@ -107,7 +109,7 @@ def show_encoding(
     if shift is not None and (not isinstance(encoding, Sinusoidal) or width % 2):
         raise InputError("--shift: this is a property of sinusoidal, at an even --width")
     title = f"{name}, width {width}{', before training' if encoding.learned else ''}"
-    drawn = {name: encoding_figure(encoding, title, length)}
+    drawn = {name: encoding_figure(encoding, title, length, config.sizes.max_distance)}
     found: dict[str, Any] = {"encoding": name}
     if positions:
         vectors = position_vectors(encoding, torch.tensor(positions))
@@ -140,17 +142,17 @@ def show_order(folder: Path) -> dict[str, Any]:
 
 
 @style.styled
-def show_run(run: Run, length: int, folder: Path) -> dict[str, Any]:
+def show_run(run: Run, solved: bool | None, length: int, folder: Path) -> dict[str, Any]:
     config, trained = run.config, run.config.longest_trained
     title = f"{config.label or config.encoding.label} on {config.task.label}, seed {config.seed}"
-    found = diagnosis.diagnose(run, length)
+    found, met = diagnosis.diagnose(run, length, solved), diagnosis.met_in_training(run)
     maps = {size: diagnosis.attention_maps(run, size) for size in (trained, length)}
     example = _example(run, length)
     drawn = {
-        f"diagnosis-{length}": plots.diagnosis_figure(found, title, trained),
+        f"diagnosis-{length}": plots.diagnosis_figure(found, met, title),
         f"attention-{length}": plots.attention_figure(maps, title, trained),
         f"encoding-{length}": encoding_figure(
-            run.model.encoding.cpu(), f"{title}, trained", length
+            run.model.encoding.cpu(), f"{title}, trained", length, met.distance
         ),
     }
     return {

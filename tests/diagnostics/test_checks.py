@@ -1,7 +1,11 @@
 from pathlib import Path
 
 import pytest
+import torch
 
+from posx.diagnostics.checks import Broken
+from posx.diagnostics.checks.encodings import check_encoding
+from posx.diagnostics.checks.subjects import subjects
 from posx.encodings import ENCODINGS
 
 TEMPLATE = """
@@ -78,6 +82,13 @@ def write_plugin(body):
     return "mine.py"
 
 
+def failure(spec, check):
+    (subject,) = subjects([spec], SMALL[1::2])
+    with pytest.raises(Broken) as caught:
+        check_encoding(subject.config, torch.device("cpu"), check)
+    return str(caught.value)
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -99,10 +110,8 @@ def test_a_sound_plugin_passes(cli):
 
 
 @pytest.mark.parametrize(("check", "body"), BROKEN)
-def test_each_check_catches_its_fault(cli, check, body):
-    findings = cli("check", write_plugin(body), *SMALL, "--device", "cpu", "--json", expect=1).json
-    (finding,) = [finding for finding in findings if finding["check"] == check]
-    assert not finding["passed"] and "Error" not in finding["detail"]
+def test_each_check_catches_its_fault(check, body):
+    assert failure(write_plugin(body), check)
 
 
 def test_a_plugin_that_only_works_in_float32_is_caught_at_its_own_line(cli):
@@ -114,3 +123,9 @@ def test_a_plugin_that_only_works_in_float32_is_caught_at_its_own_line(cli):
 def test_a_hook_that_exits_fails_its_checks(cli):
     body = "def score(self, block): raise SystemExit"
     assert "causal: FAIL: mine.py:10" in cli("check", write_plugin(body), *SMALL, expect=1).out
+
+
+def test_a_plugin_that_mixes_queries_is_told_so():
+    body = "def query_key(self, b): return b.q + b.q.cumsum(2), b.k"
+    detail = failure(write_plugin(body), "fast paths")
+    assert "mixes queries across tokens" in detail and "distance_only" not in detail

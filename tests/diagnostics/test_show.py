@@ -8,7 +8,7 @@ import posx
 from posx.diagnostics.failure import diagnosis
 from posx.diagnostics.plots import bias_by_distance, influence_by_distance, score_by_distance
 from posx.encodings import ENCODINGS
-from tests.helpers import close, encoding_of, tiny
+from tests.helpers import close, encoding_of, python, tiny
 
 
 def is_png(path):
@@ -68,10 +68,19 @@ def test_measurements_of_attention_that_is_known_to_be_even():
     run = posx.load_run(posx.train(tiny(encoding="rope")).path[0])
     for layer in run.model.layers:
         layer.query.weight.data.zero_()
-    found = diagnosis.diagnose(run, 60)
+    found = diagnosis.diagnose(run, 60, solved=True)
     assert found.ladder[-1].entropy.mean() == pytest.approx(sum(map(math.log, range(31, 60))) / 29)
     assert set(found.ladder[-1].distances) == {29}
     assert found.probes["shifted"].why_not == "it changes no logit" and not found.drift.any()
     close(diagnosis.attention_maps(run, 28)[1, 0, 3, :5], [0.25, 0.25, 0.25, 0.25, 0])
     pooled = diagnosis.attention_maps(run, 1000)
     assert pooled.shape == (2, 2, 256, 256) and (pooled.sum(-1) - 1).abs().max() < 1e-4
+
+
+def test_a_notebooks_backend_does_not_stop_it():
+    python(
+        "import os, posx\n"
+        "os.environ['MPLBACKEND'] = 'module://matplotlib_inline.backend_inline'\n"
+        "posx.show('alibi')"
+    )
+    assert Path("results/show/alibi.png").exists()

@@ -24,6 +24,11 @@ _BF16_TOLERANCE = 0.02  # of the logits' norm; rounding alone moves them by abou
 _LENGTHS = (1, 7, 33, 129)
 _LONG_LENGTH = 4096
 _FAR_POSITION = 2**17
+_MIXES_QUERIES = (
+    "it mixes queries across tokens, or counts them from the block's start, but a block may hold "
+    "only some queries; read other tokens from block.inputs, and places from block.queries"
+)
+_SOME_KEYS = "; a block may hold only some keys, so take their places from block.keys"
 
 
 class _Subject:
@@ -100,13 +105,16 @@ def _compare_paths(
     own = encoding.at_layer(layer)
     expected = attend_plainly(open_block(q, k, own, layer, positions, inputs), v, own)
     expected = expected[:, :, -queries:]
+    alone = attend_plainly(open_block(q[:, :, -1:], k, own, layer, positions, inputs), v, own)
+    _require_same(alone, expected[:, :, -1:], _MIXES_QUERIES)
 
     def fast() -> Tensor:
         options = {"positions": positions, "inputs": inputs}
         return attend(q[:, :, -queries:], k, v, encoding, layer, block_size=block_size, **options)
 
     case = f"from the reference at length {length}, in blocks of {block_size or 'default size'}"
-    hint = "; check distance_only and constant_past, and that hooks use the block's positions"
+    claims = [claim for claim in ("distance_only", "constant_past") if getattr(own, claim)]
+    hint = f"; is {' or '.join(claims)} true of it?" if claims else _SOME_KEYS
     with torch.no_grad():
         _require_same(fast(), expected, f"scoring differs {case}{hint}")
     actual = fast()

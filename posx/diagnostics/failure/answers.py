@@ -16,7 +16,6 @@ from posx.store.runs import Run
 from posx.tasks.base import UNSCORED
 from posx.tasks.metrics import METRICS, TOKEN_ACCURACY, Metric
 from posx.training.batches import Batch, held_out_batch, testing
-from posx.training.scoring import Tally, baseline_loss, mean_baseline_loss
 
 NO_SOURCE = -1
 _PAIRS = 2**23  # of queries and keys, in one step that Ctrl-C can't break into
@@ -89,15 +88,6 @@ def examples(run: Run, length: int, count: int, first: int = 0) -> Batch:
     batch = held_out_batch(run.config, task, length, testing(run.config.eval.seed), count, first)
     counted = batch.targets[:, -(task.fixed_targets or 0) :]
     return replace(batch, targets=counted).to(run.model.head.weight.device)
-
-
-def has_learned(run: Run, batch: Batch, found: Answers) -> bool:
-    if found.metric is TOKEN_ACCURACY:
-        return found.metric.holds(found.score)
-    task = run.config.build_task()
-    totals = Tally(tokens=found.count, baseline_loss=baseline_loss(task, batch))
-    level = mean_baseline_loss(task, batch.tokens.shape[1], totals)
-    return found.score * found.metric.unit < (level or 0)
 
 
 def positions_of(batch: Batch) -> Tensor:

@@ -14,12 +14,14 @@ from posx.diagnostics.failure.verdict import Verdict, judge
 from posx.encodings.base import Block
 from posx.model.attention.reference import logits_of, open_block, weights_of
 from posx.store.runs import Run
-from posx.training.batches import Batch
+from posx.tasks.base import UNSCORED
+from posx.training.batches import Batch, training_batch, training_length
 
 _TOKENS_PER_LENGTH = 16_384
 _SOURCES_PER_EXAMPLE = 128
 _SHIFTS = 17
 _MAP_SIZE = 256
+_REPLAYED_STEPS = 2048
 _QUERIES = 32  # of each example, for a mean
 
 
@@ -56,8 +58,38 @@ class Diagnosis:
     verdict: Verdict
 
 
+@dataclass(frozen=True)
+class MetInTraining:
+    position: int  # of the last scored token
+    distance: int  # the longest from a scored token back to any key, in position ids
+    answer_distances: tuple[int, int] | None  # the shortest and longest, if the task says
+
+
+def met_in_training(run: Run) -> MetInTraining:
+    """From the run's own batches, at a sample of its lengths from the shortest to the longest."""
+    config, task = run.config, run.config.build_task()
+    steps = answers.spread(np.arange(config.train.steps), _REPLAYED_STEPS)
+    steps.sort(key=lambda step: training_length(config, step))
+    batches = [training_batch(config, task, step) for step in answers.spread(np.array(steps), 8)]
+    if config.parent:
+        batches.append(answers.examples(run, config.parent.length, 32))
+    position, distance, distances = 0, 0, []
+    for batch in batches:
+        unscored_tail = int((batch.targets != UNSCORED).any(0).flip(0).int().argmax())
+        last, ids = batch.tokens.shape[1] - 1 - unscored_tail, answers.positions_of(batch)
+        position, distance = (
+            max(position, last),
+            max(distance, int((ids[:, last] - ids[:, 0]).max())),
+        )
+        some = Batch(batch.tokens[:32], batch.targets[:32], None)
+        distances += answers.answer_distances(answers.sources(run, some, _QUERIES)).tolist()
+    span = (min(distances), max(distances)) if distances else None
+    return MetInTraining(position, distance, span)
+
+
 @torch.inference_mode()
-def diagnose(run: Run, length: int) -> Diagnosis:
+def diagnose(run: Run, length: int, solved: bool | None) -> Diagnosis:
+    """`solved` is the reports' verdict. Only a run that learned its task is probed."""
     trained = run.config.longest_trained
     rungs = dict.fromkeys(round(trained * (length / trained) ** (rung / 5)) for rung in range(6))
     same = length if run.config.build_task().fixed_targets else None  # examples at every rung
@@ -67,8 +99,8 @@ def diagnose(run: Run, length: int) -> Diagnosis:
     scores = torch.stack([neighbour_score(run, answers.moved(few, s)) for s in shifts])
     # A head that can't see the previous token has no score there to drift.
     drift = (scores - scores[0]).masked_fill(scores == scores[0], 0)
-    probes = run_probes(run, ladder[-1].batch, ladder[-1].answers, ladder[-1].distances)
-    return Diagnosis(ladder, shifts, drift, probes, judge(probes, length, trained))
+    probes = run_probes(run, ladder[-1].batch, ladder[-1].answers, ladder[-1].distances, solved)
+    return Diagnosis(ladder, shifts, drift, probes, judge(probes, length, trained, solved))
 
 
 def _measure(run: Run, length: int, count: int) -> AtLength:

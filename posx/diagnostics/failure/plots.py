@@ -9,7 +9,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from posx.diagnostics.failure.diagnosis import Diagnosis
+from posx.diagnostics.failure.diagnosis import Diagnosis, MetInTraining
 from posx.diagnostics.failure.probes import LABELS
 from posx.reports.plots.by_length import fit_to_bounds
 from posx.reports.plots.style import COLOURS, log_lengths
@@ -39,7 +39,7 @@ def attention_figure(maps: dict[int, Tensor], title: str, train_length: int) -> 
     return figure
 
 
-def diagnosis_figure(diagnosis: Diagnosis, title: str, train_length: int) -> Figure:
+def diagnosis_figure(diagnosis: Diagnosis, met: MetInTraining, title: str) -> Figure:
     figure = Figure((12.5, 7.4), layout="constrained")
     figure.suptitle(f"{title}\n{textwrap.fill(diagnosis.verdict.text, 150)}")
     grid, metric = figure.subplot_mosaic("PPPDDD;CCEESS"), diagnosis.ladder[0].answers.metric
@@ -48,16 +48,18 @@ def diagnosis_figure(diagnosis: Diagnosis, title: str, train_length: int) -> Fig
         style = {"color": shade, "label": f"length {rung.length}", "marker": "o", "markersize": 3}
         grid["P"].plot(*_binned(rung.positions, rung.marks), **style)
         grid["D"].plot(*_binned(rung.distances, rung.marks_at_distance), **style)
+    spans = {"P": (0, met.position), "D": met.answer_distances}
     for key, name in (("P", "position"), ("D", "distance to the answer")):
-        grid[key].axvspan(0, train_length, color="0.92", zorder=0)
+        if span := spans[key]:
+            grid[key].axvspan(span[0] - 0.5, span[1] + 0.5, color="0.92", zorder=0)
         grid[key].set(title=f"Score by {name}", ylabel=metric.title)
         fit_to_bounds(grid[key], metric)
-        grid[key].set_xlabel(f"{name} (shaded: within the training length)")
+        grid[key].set_xlabel(f"{name} (shaded: met in training)")
     grid["P"].legend(fontsize=7, ncols=2)
     if not any(len(rung.distances) for rung in diagnosis.ladder):
         grid["D"].set_title("Score by distance: the task defines no `source`")
     _draw_probes(grid["C"], diagnosis)
-    _draw_entropy(grid["E"], diagnosis, train_length)
+    _draw_entropy(grid["E"], diagnosis)
     _draw_heads(grid["S"], diagnosis.shifts, diagnosis.drift)
     grid["S"].set(title="Drift of the score at distance 1", ylabel="change in mean score")
     grid["S"].set_xlabel("position at which a short example starts")
@@ -85,13 +87,13 @@ def _draw_probes(axes: Axes, diagnosis: Diagnosis) -> None:
     axes.set_xlim(0, 1.19 * max([1, *scores]))
 
 
-def _draw_entropy(axes: Axes, diagnosis: Diagnosis, train_length: int) -> None:
+def _draw_entropy(axes: Axes, diagnosis: Diagnosis) -> None:
     lengths = [rung.length for rung in diagnosis.ladder]
     _draw_heads(axes, lengths, np.stack([rung.entropy for rung in diagnosis.ladder]))
     even = [np.log(rung.positions + 1).mean() for rung in diagnosis.ladder]
     axes.plot(lengths, even, "k:", label="even over all keys")
     axes.legend(fontsize=7)
-    log_lengths(axes, lengths, train_length)
+    log_lengths(axes, lengths, lengths[0])
     axes.set(title="Attention entropy at scored tokens", ylabel="nats")
 
 

@@ -22,7 +22,6 @@ LABELS = {
 }
 ADDS = {Cause.POSITIONS: "shifted", Cause.DISTANCES: "stretched"}
 REMOVES = {Cause.POSITIONS: "wrapped", Cause.DISTANCES: "capped", Cause.KEYS: "thinned"}
-NOT_LEARNED = "it did not learn the task"
 
 _NOTABLE_DROP = 0.03  # in token accuracy; a loss has a margin of its own
 _SHORT_EXAMPLES = 128
@@ -41,7 +40,9 @@ class Probe:
         return self.answers.score if self.answers else None
 
 
-def run_probes(run: Run, batch: Batch, long: Answers, distances: np.ndarray) -> dict[str, Probe]:
+def run_probes(
+    run: Run, batch: Batch, long: Answers, distances: np.ndarray, solved: bool | None
+) -> dict[str, Probe]:
     """By the names in LABELS. `long` and `distances` are the batch's, with nothing changed."""
     length, trained = batch.tokens.shape[1], run.config.longest_trained
     # Fixed targets are comparable only on the very same examples.
@@ -49,12 +50,13 @@ def run_probes(run: Run, batch: Batch, long: Answers, distances: np.ndarray) -> 
     brief = answers.examples(run, trained, count)
     short = answers.answer(run, brief)
     probes = {"short": _probe(short), "long": _probe(long)}
+    if not solved:
+        rest = Probe(why_not="it has no score yet" if solved is None else "it never learned")
+        return {name: probes.get(name, rest) for name in LABELS}
     probes["shifted"] = _shifted(run, brief, short, length)
     probes["stretched"] = _stretched(run, brief, short, length, distances)
     if not (short.finite and long.finite):
         rest = Probe(why_not=_NOT_FINITE)
-    elif not answers.has_learned(run, brief, short):
-        rest = Probe(why_not=NOT_LEARNED)
     elif length <= trained:
         rest = Probe(why_not="the examples are no longer than in training")
     elif not is_notable(short, long):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from posx.diagnostics.failure.answers import Answers
 from posx.diagnostics.failure.interventions import Cause
-from posx.diagnostics.failure.probes import ADDS, NOT_LEARNED, REMOVES, Probe, is_notable
+from posx.diagnostics.failure.probes import ADDS, REMOVES, Probe, is_notable
 from posx.tasks.metrics import TOKEN_ACCURACY
 
 # Shares of the drop in score from short examples to long ones.
@@ -56,15 +56,18 @@ def _span(before: Answers, after: Answers) -> str:
     return f"from {before.score:.3f} to {after.score:.3f}"
 
 
-def judge(probes: dict[str, Probe], length: int, trained: int) -> Verdict:
+def judge(probes: dict[str, Probe], length: int, trained: int, solved: bool | None) -> Verdict:
+    if solved is None:
+        text = "It has no score at its training length yet, so run `posx eval` on it first."
+        return Verdict("unknown", text)
+    if not solved:
+        text = "It never learned the task at its training length, so this says nothing"
+        return Verdict("not_learned", f"{text} of extrapolation.")
     short, long = probes["short"].answers, probes["long"].answers
     if not short or not long:
         where = length if short else trained
         return Verdict("nonfinite", f"Some of its logits are NaN or infinite at length {where}.")
     change = f"{_measure(short)} goes {_span(short, long)}"
-    if probes["combined"].why_not == NOT_LEARNED:
-        text = "It did not learn the task, so this says nothing of extrapolation."
-        return Verdict("not_learned", text)
     if length <= trained:
         text = f"Length {length} is not past the training length, so this is no extrapolation"
         return Verdict("not_longer", f"{text}: {change}.")
