@@ -15,6 +15,7 @@ from posx.config.identity import ScoreRequest, score_revision
 from posx.config.resolve import Config
 from posx.encodings.base import Encoding
 from posx.encodings.methods import extend
+from posx.errors import PosxError
 from posx.model.attention.context import attention_context
 from posx.model.build import seeded
 from posx.model.transformer import Transformer
@@ -53,7 +54,7 @@ class Tally:
     baseline_loss: float = 0.0
     # Only with fixed targets.
     example_losses: tuple[float, ...] = ()
-    by_position: Any = 0  # [2, Q]: the total loss at each position, and the targets there
+    by_position: Any = 0  # [2, T]: the total loss at each position, and the targets there
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(**{key: value + getattr(other, key) for key, value in vars(self).items()})
@@ -96,12 +97,14 @@ def tally(
         with torch.autocast(targets.device.type, enabled=False):
             logits = forward(batch.tokens, positions=batch.positions, last=targets.shape[1])
         if only_last:
-            total += _losses_in_detail(logits, targets, only_last)
+            total += _losses_in_detail(logits, batch, only_last)
             logits, targets = logits[:, -only_last:], targets[:, -only_last:]
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
         # A logit of -inf would leave the loss finite.
         loss = torch.where(logits.sum().isfinite(), loss, torch.nan)
         counts = (targets != UNSCORED).sum(1).tolist()
+        if 0 in counts:
+            raise PosxError(f"an example has no target in its last {only_last} (fixed_targets)")
         hits = (logits.argmax(-1) == targets).sum(1).tolist()
         exact = sum(hit == count for hit, count in zip(hits, counts, strict=True))
         guesses = sum(chance**count for count in counts)
@@ -109,11 +112,13 @@ def tally(
     return total
 
 
-def _losses_in_detail(logits: Tensor, targets: Tensor, last: int) -> Tally:
+def _losses_in_detail(logits: Tensor, batch: Batch, last: int) -> Tally:
+    targets, before = batch.targets, batch.tokens.shape[1] - batch.targets.shape[1]
     losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
     losses, scored = losses.view_as(targets).cpu(), (targets != UNSCORED).cpu()
     of_examples = losses[:, -last:].sum(1) / scored[:, -last:].sum(1)
     by_position = np.stack([losses.sum(0).numpy(), scored.sum(0).numpy()])
+    by_position = np.pad(by_position, [(0, 0), (before, 0)])  # batches start their targets apart
     return Tally(example_losses=tuple(of_examples.tolist()), by_position=by_position)
 
 
@@ -223,7 +228,7 @@ def score(model: Transformer, config: Config, request: ScoreRequest, progress: P
 
 def _use_of_context(plain: Transformer, test: HeldOut, found: Tally) -> dict[str, Any]:
     """Flat does not mean used, so the same targets are scored again on a context cut short."""
-    trained, details = test.config.longest_trained, {"loss_by_position": _binned(test, found)}
+    trained, details = test.config.longest_trained, {"loss_by_position": _binned(found)}
     if test.length <= trained or found.examples < 2:
         return details
     cut = replace(test, length=trained).measure(plain, range(found.examples), lambda _: None)
@@ -236,10 +241,10 @@ def _use_of_context(plain: Transformer, test: HeldOut, found: Tally) -> dict[str
     )
 
 
-def _binned(test: HeldOut, found: Tally) -> list[tuple[float, float]]:
+def _binned(found: Tally) -> list[tuple[float, float]]:
     """The mean position, counted from 1, and the mean loss, in bins that widen with position."""
     losses, counts = found.by_position
-    places = np.arange(test.length - len(losses), test.length) + 1
+    places = np.arange(len(losses)) + 1
     bins = (np.log2(places) * _BINS_PER_DOUBLING - 1e-9).astype(int)
     total, where, loss = (np.bincount(bins, x) for x in (counts, counts * places, losses))
     points = zip(total, where, loss, strict=True)

@@ -170,3 +170,30 @@ def test_an_extension_of_randomized_positions_is_said_not_to_apply(cli, name, me
     reply = cli("eval", "--extend", method, "--json")
     assert f"{method} does not apply to {name}(randomized=99)" in reply.err
     assert {row["variant"] for row in reply.json} == {"plain"}
+
+
+RAGGED = """
+import numpy as np
+import posx
+
+class Ragged(posx.Task):
+    vocab_size, min_length, fixed_targets = 4, 12, 2
+
+    def generate(self, length, random):
+        first, tokens = random.integers(10, 1), random.integers(4, length)[:, ::-1]
+        return tokens, np.where(np.arange(length) >= first, tokens, -100)
+
+    def chance(self, length):
+        return 0.25
+"""
+
+
+def test_fixed_targets_may_start_at_another_position_in_each_batch(monkeypatch):
+    Path("ragged.py").write_text(RAGGED)
+    run = posx.load_run(posx.train(tiny(steps=1, task="./ragged.py")).path[0])
+    together = score(run)
+    monkeypatch.setattr(scoring, "_CPU_ACTIVATIONS", 1)  # one example at a time
+    apart = score(run)
+    assert apart.loss == pytest.approx(together.loss, rel=1e-5)
+    close(torch.tensor(apart.loss_by_position), together.loss_by_position)
+    assert apart.loss_by_position[-1][0] == 39.5  # the bin of positions 39 and 40
