@@ -6,17 +6,12 @@ works without torch.
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
+from collections.abc import Mapping, Sequence
 from operator import index
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from posx.errors import warn
-from posx.jobs.progress import Listener, ignore
-from posx.store.folders import Results
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,24 +27,7 @@ Lengths = int | str | Sequence[int | str] | None
 Words = str | Sequence[str]
 Spec = str | Path | type | Mapping[str, Any]  # an encoding or a task, as a config names it
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
-
-def _uses_torch(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """The result is the same whatever the caller has set in torch, which is left as it was."""
-
-    @wraps(function)
-    def pinned(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        from posx import devices
-
-        with devices.pinned():
-            return function(*arguments, **keywords)
-
-    return pinned
-
-
-@_uses_torch
 def train(
     config: ConfigSource,
     overrides: OverrideSource = None,
@@ -63,17 +41,18 @@ def train(
 ) -> DataFrame:
     """Train one run. Returns its row at the training length, with the run's `path`."""
     from posx.commands import experiment
+    from posx.jobs.progress import showing_progress
     from posx.jobs.slots import Resources
     from posx.reports.data.io import to_frame
 
-    results, resources = Results(Path(out)), Resources(device, threads=threads)
-    study = experiment.read_study(config, overrides, results, trust_code)
-    with _listening(progress, force) as listener:
-        folder, row = experiment.train(study, results, resources, force, listener)
+    resources = Resources(device, threads=threads)
+    with showing_progress(progress, force) as listener:
+        folder, row = experiment.train(
+            config, overrides, Path(out), resources, listener, force=force, trust_code=trust_code
+        )
     return to_frame([row]).assign(path=str(folder.path))
 
 
-@_uses_torch
 def evaluate(
     runs: str | Path | Sequence[str | Path] = (),
     lengths: Lengths = None,
@@ -92,19 +71,18 @@ def evaluate(
 
     With `find_break`, a row gives a length that a run `holds_at`, and one that it `fails_at`.
     """
-    import pandas as pd
-
     from posx.commands import experiment, results
+    from posx.jobs.progress import showing_progress
 
-    folders = results.choose_runs(Results(Path(out)), _several(runs), all_runs, _several(where))
+    folders = results.choose_runs(Path(out), _several(runs), all_runs, _several(where))
     changes = _with_scoring(overrides, lengths, extend)
-    with _listening(progress) as listener:
-        outcome = experiment.evaluate(folders, changes, device, trust_code, listener, find_break)
-    rows = _rows_of(outcome)
-    return pd.DataFrame(outcome.breaks) if find_break else rows
+    with showing_progress(progress) as listener:
+        outcome = experiment.evaluate(
+            folders, changes, device, listener, find_break=find_break, trust_code=trust_code
+        )
+    return _frame_of(outcome, outcome.breaks if find_break else None)
 
 
-@_uses_torch
 def sweep(
     config: ConfigSource = "sweep.yaml",
     overrides: OverrideSource = None,
@@ -129,21 +107,25 @@ def sweep(
 
     With `dry_run`, or on Slurm without `wait`, it returns each run's state in place of its rows.
     """
-    import pandas as pd
-
     from posx.commands import experiment
+    from posx.jobs.progress import showing_progress
     from posx.jobs.slots import Resources
 
-    results, changes = Results(Path(out)), _with_scoring(overrides, lengths, extend)
-    study = experiment.read_study(config, changes, results, trust_code)
-    resources = Resources(device, workers, runs_per_gpu, threads, stack)
-    if not dry_run:
-        how = {"force": force, "on_slurm": slurm, "wait": wait, "with_figures": figures}
-        with _listening(progress, force) as listener:
-            rows = _rows_of(experiment.sweep(study, results, resources, listener, **how))
-        if wait:
-            return rows
-    return pd.DataFrame(experiment.sweep_state(study, results, force and dry_run))
+    with showing_progress(progress, force) as listener:
+        outcome = experiment.sweep(
+            config,
+            _with_scoring(overrides, lengths, extend),
+            Path(out),
+            Resources(device, workers, runs_per_gpu, threads, stack),
+            listener,
+            dry_run=dry_run,
+            force=force,
+            on_slurm=slurm,
+            wait=wait,
+            with_figures=figures,
+            trust_code=trust_code,
+        )
+    return _frame_of(outcome, outcome.states)
 
 
 def report(
@@ -166,13 +148,8 @@ def report(
 
     from posx.commands import results
 
-    look = {"where": _several(where), "best": best, "baseline": baseline, "x": x}
-    asked = {
-        **look,
-        "metrics": _several(metrics),
-        "intervals": intervals,
-        "tensorboard": tensorboard,
-    }
+    asked: dict[str, Any] = {"where": _several(where), "best": best, "baseline": baseline, "x": x}
+    asked |= {"metrics": _several(metrics), "intervals": intervals, "tensorboard": tensorboard}
     paths = [Path(source) for source in sources]
     document = results.report(paths, Path(out), asked, config, overrides, trust_code, figures)
     return pd.DataFrame(document.summary())
@@ -191,25 +168,20 @@ def figures(
     trust_code: bool = False,
 ) -> dict[str, Figure]:
     """The report's figures, to restyle and save, by the names of their files. Writes nothing."""
-    from posx.commands.results import view_of
-    from posx.reports import read_report
-    from posx.reports.plots.figures import draw
+    from posx.commands import results
 
     asked = {"where": _several(where), "best": best, "x": x, "intervals": intervals}
     paths, asked["metrics"] = [Path(source) for source in sources], _several(metrics)
-    view = view_of(paths, Path(out), asked, config, overrides, trust_code)
-    return {
-        name: found.figure for name, found in draw(*read_report(paths, Path(out), view)).items()
-    }
+    return results.figures(paths, Path(out), asked, config, overrides, trust_code)
 
 
 def runs(where: Words = (), *, out: str | Path = "results") -> DataFrame:
     """A row for each run: its `state`, `score`, cost, and the settings in which it `differs`."""
     import pandas as pd
 
-    from posx.reports.data.select_runs import list_runs
+    from posx.commands import results
 
-    return pd.DataFrame(list_runs(Results(Path(out)), _several(where)))
+    return pd.DataFrame(results.runs(Path(out), _several(where)))
 
 
 def remove(
@@ -222,7 +194,7 @@ def remove(
     """Delete runs, without asking, and return their names."""
     from posx.commands import results
 
-    folders = results.runs_to_remove(Results(Path(out)), _several(runs), failed, _several(where))
+    folders = results.runs_to_remove(Path(out), _several(runs), failed, _several(where))
     results.remove(folders)
     return [folder.path.name for folder in folders]
 
@@ -255,14 +227,17 @@ def sample(
     *,
     count: int = 1,
     seed: int = 0,
+    coordinates: bool = False,
 ) -> list[dict[str, list[int]]]:
-    """A task's test examples, each with its `tokens` and `targets`."""
+    """A task's test examples, each with its `tokens` and `targets`.
+
+    `coordinates` adds the `columns` and `segments` into which the task's separators cut them.
+    """
     from posx.commands import explore
 
-    return explore.sample(task, length, count, seed, overrides).examples
+    return explore.sample(task, length, count, seed, overrides, coordinates).examples
 
 
-@_uses_torch
 def show(
     subject: str | Path,
     overrides: OverrideSource = None,
@@ -276,9 +251,9 @@ def show(
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """Draw an encoding, or find out why a run fails. Returns the measurements and the `files`."""
-    from posx.diagnostics.show import show
+    from posx.commands import explore
 
-    return show(
+    return explore.show(
         str(subject),
         Path(out),
         length=length,
@@ -291,30 +266,24 @@ def show(
     )
 
 
-@_uses_torch
 def check(
     encodings: Spec | Sequence[Spec] = (), overrides: OverrideSource = None, *, device: str = "auto"
 ) -> DataFrame:
     """Test encodings or tasks, by default each built-in encoding. A row is one check."""
     import pandas as pd
 
-    from posx.devices import choose_device
-    from posx.diagnostics.checks.subjects import run_checks, subjects
+    from posx.commands import explore
 
-    tested, chosen = subjects(_several(encodings), overrides), choose_device(device)
-    return pd.DataFrame([found for subject in tested for found in run_checks(subject, chosen)])
+    return pd.DataFrame(explore.check(_several(encodings), overrides, device))
 
 
-@_uses_torch
 def load_run(
     path: str | Path, *, out: str | Path = "results", device: str = "cpu", trust_code: bool = False
 ) -> Run:
     """A trained run, with its `config`, `model`, `name`, `path` and `predict`."""
-    from posx.devices import choose_device
-    from posx.store.runs import open_run, stored_config
+    from posx.commands import explore
 
-    folder = Results(Path(out)).find(path)
-    return open_run(folder, stored_config(folder, trust_code), choose_device(device))
+    return explore.load_run(path, Path(out), device, trust_code)
 
 
 def build_encoding(
@@ -345,17 +314,6 @@ def build_encoding(
     return new_encoding(component, sizes, seed)
 
 
-def _listening(progress: bool | None, forced: bool = False) -> AbstractContextManager[Listener]:
-    """By default, progress is shown where someone is watching: at a terminal or in a notebook."""
-    if progress is None:
-        progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-    if not progress:
-        return nullcontext(ignore)
-    from posx.jobs.progress import showing_progress
-
-    return showing_progress(forced)
-
-
 def _several(value: Any) -> list[Any]:
     return [value] if isinstance(value, str | Path | Mapping | type) else list(value)
 
@@ -368,9 +326,11 @@ def _with_scoring(overrides: OverrideSource, lengths: Lengths, extend: object) -
     return read_overrides(overrides) + read_overrides(given)
 
 
-def _rows_of(outcome: Outcome) -> DataFrame:
+def _frame_of(outcome: Outcome, instead: list[dict[str, Any]] | None) -> DataFrame:
+    import pandas as pd
+
     from posx.reports.data.io import to_frame
 
     for run, reason in outcome.failures.items():
         warn(f"{run} failed: {reason}")
-    return to_frame(outcome.rows)
+    return to_frame(outcome.rows) if instead is None else pd.DataFrame(instead)

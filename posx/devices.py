@@ -183,6 +183,9 @@ def pinned() -> Iterator[None]:
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         stack.enter_context(sdpa_kernel(_ALL_KERNELS))
         _pin_matrix_products(stack)
+        # From 2.13, torch sends a product with one query to Triton, which needs a C compiler.
+        if native := getattr(torch.backends, "python_native", None):
+            stack.enter_context(native.operations_disabled("bmm"))
         yield
 
 

@@ -63,6 +63,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def printable(text: str) -> str:
     """With a space for each control character but the line break, since a terminal obeys them."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)

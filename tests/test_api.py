@@ -18,7 +18,7 @@ ARGUMENTS = {
     # Short for keys under `slurm:`.
     **dict.fromkeys(["partition", "time", "gpus", "account", "array_limit"], "overrides"),
 }
-PRINTING = {"json", "format_name", "seeds", "yes"}
+PRINTING = {"json", "format_name", "seeds", "full", "yes"}
 
 
 def test_each_command_has_a_function_with_its_options():

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from posx.cli import flags
 from posx.cli.output import print_json, stdout_console
-from posx.errors import InputError, say
+from posx.errors import InputError, counted, say
 
 if TYPE_CHECKING:
     from posx.commands.experiment import Outcome
@@ -57,12 +57,12 @@ def train(
     from posx.jobs.progress import showing_progress
     from posx.jobs.slots import Resources
     from posx.reports.tables import headline, number
-    from posx.store.folders import Results
 
-    study = experiment.read_study(config, settings, Results(out), trust_code)
     resources = Resources(device, threads=threads)
-    with showing_progress(force) as listener:
-        folder, row = experiment.train(study, Results(out), resources, force, listener)
+    with showing_progress(forced=force) as listener:
+        folder, row = experiment.train(
+            config, settings, out, resources, listener, force=force, trust_code=trust_code
+        )
     if json:
         trained = folder.read_record().trained
         steps = trained and trained.steps
@@ -77,8 +77,8 @@ def train(
             f"token accuracy {number(row.token_accuracy or 0)} (chance {row.chance:.3f})"
         )
     print(
-        f"{row.label} on {row.task_label} at length {row.length}: {scores}, "
-        f"{'solved' if row.solved else 'NOT solved'}\nRun: {folder.path}"
+        f"{row.label} on {row.task_label} at length {row.length}: {scores}"
+        f"{experiment.verdict_on(row)}\nRun: {folder.path}"
     )
 
 
@@ -100,6 +100,7 @@ def evaluate(
         Option("--find-break", help="Search for the length at which the score falls below 0.9."),
     ] = False,
     settings: flags.Settings = None,
+    full: flags.Full = False,
     out: flags.Out = flags.DEFAULT_OUT,
     device: flags.Device = "auto",
     trust_code: flags.TrustCode = False,
@@ -108,13 +109,14 @@ def evaluate(
     """Score trained runs at any lengths."""
     from posx.commands import experiment, results
     from posx.jobs.progress import showing_progress
-    from posx.store.folders import Results
 
     changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend})
-    folders = results.choose_runs(Results(out), runs or [], every, where or ())
+    folders = results.choose_runs(out, runs or [], every, where or ())
     with showing_progress() as listener:
-        outcome = experiment.evaluate(folders, changes, device, trust_code, listener, find_break)
-    _finish(outcome, json, find_break)
+        outcome = experiment.evaluate(
+            folders, changes, device, listener, find_break=find_break, trust_code=trust_code
+        )
+    _finish(outcome, json, full, find_break)
 
 
 def sweep(
@@ -140,6 +142,7 @@ def sweep(
     ] = False,
     force: flags.Force = False,
     tables_only: flags.TablesOnly = False,
+    full: flags.Full = False,
     slurm: Annotated[bool, Option("--slurm", help="Submit to Slurm as a job array.")] = False,
     no_wait: Annotated[bool, Option("--no-wait", help="With --slurm: submit and return.")] = False,
     partition: Annotated[str | None, _slurm_option("the partition.")] = None,
@@ -154,7 +157,6 @@ def sweep(
     from posx.commands import experiment
     from posx.jobs.progress import showing_progress
     from posx.jobs.slots import Resources
-    from posx.store.folders import Results
 
     cluster = {
         "slurm.partition": partition,
@@ -167,28 +169,27 @@ def sweep(
     if given and not slurm:
         raise InputError(f"{given[0]} is for a cluster; add --slurm")
     changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend, **cluster})
-    results = Results(out)
-    study = experiment.read_study(config, changes, results, trust_code)
-    if dry_run:
-        _print_states(experiment.sweep_state(study, results, force), json)
-        return
-    resources = Resources(device, workers, runs_per_gpu, threads, stack)
-    with showing_progress(force) as listener:
+    with showing_progress(forced=force) as listener:
         outcome = experiment.sweep(
-            study,
-            results,
-            resources,
+            config,
+            changes,
+            out,
+            Resources(device, workers, runs_per_gpu, threads, stack),
             listener,
+            dry_run=dry_run,
             force=force,
             on_slurm=slurm,
             wait=not no_wait,
             with_figures=not tables_only,
+            trust_code=trust_code,
         )
-    if no_wait:
-        _print_states(experiment.sweep_state(study, results), json)
+    if outcome.states is None:
+        _finish(outcome, json, full)
+        return
+    _print_states(outcome.states, json)
+    if not dry_run:
         say("Later, --dry-run shows the state of these runs, and `posx report` the tables.")
-        raise Exit(bool(outcome.failures))
-    _finish(outcome, json)
+    raise Exit(bool(outcome.failures))
 
 
 def _flag_of(key: str) -> str:
@@ -217,12 +218,13 @@ def _print_states(states: list[dict[str, Any]], json: bool) -> None:
     for state in states:
         print(f"{state['state']:<10} {state['run']}  {state['detail']}".rstrip())
     counts = Counter(state["state"] for state in states)
-    print(f"{len(states)} runs: {', '.join(f'{count} {name}' for name, count in counts.items())}")
+    tally = ", ".join(f"{count} {name}" for name, count in counts.items())
+    print(f"{counted(len(states), 'run')}: {tally}")
     if left := [state for state in states if state["core_seconds"]]:
         print(summary(sum(s["core_seconds"] for s in left), max(s["bytes"] for s in left)))
 
 
-def _finish(outcome: "Outcome", json: bool, breaks: bool = False) -> None:
+def _finish(outcome: "Outcome", json: bool, full: bool, breaks: bool = False) -> None:
     from posx.reports.render import terminal
 
     if json:
@@ -230,7 +232,7 @@ def _finish(outcome: "Outcome", json: bool, breaks: bool = False) -> None:
     elif breaks:
         terminal.show_breaks(outcome.breaks, stdout_console())
     else:
-        terminal.show(outcome.document(), stdout_console())
+        terminal.show(outcome.document(), stdout_console(), full=full)
     for results in outcome.reported:
         say(f"Wrote {_written(results.path)}")
     if outcome.failures:

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 from posx import limits
 from posx.cli import flags
 from posx.cli.output import print_json, stdout_console
-from posx.errors import say
+from posx.errors import counted, printable, say
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -27,7 +27,7 @@ def init(
         return
     for path in found["kept"]:
         say(f"Kept your {path}")
-    print(f"Wrote {len(found['written'])} files in {folder.resolve()}.")
+    print(f"Wrote {counted(len(found['written']), 'file')} in {folder.resolve()}.")
     print(
         "There, try `posx train --config rope.yaml`, or edit configs/sweep.yaml and `make sweep`."
     )
@@ -70,6 +70,9 @@ def sample(
     length: Annotated[str, Option(metavar="L", help="Tokens in each example.")] = "32",
     count: Annotated[int, Option(min=1, max=limits.EXAMPLES, metavar="N")] = 1,
     seed: Annotated[int, Option(min=0, metavar="S", help="As eval.seed.")] = 0,
+    coordinates: Annotated[
+        bool, Option("--coordinates", help="Also print each token's column and segment.")
+    ] = False,
     settings: flags.Settings = None,
     json: flags.Json = False,
 ) -> None:
@@ -77,20 +80,25 @@ def sample(
     from posx.commands import explore
     from posx.tasks.base import UNSCORED
 
-    found = explore.sample(task, length, count, seed, settings)
+    found = explore.sample(task, length, count, seed, settings, coordinates)
     if json:
         print_json(found.examples)
         return
     width = stdout_console().width
     for example in found.examples:
-        row, answers = example["tokens"], example["targets"]
-        above = [found.task.token_name(token) for token in row]
-        below = ["." if token == UNSCORED else found.task.token_name(token) for token in answers]
-        step = max(map(len, above + below)) + 1
-        per_line = max(1, (width - 8) // step)
-        for start in range(0, len(row), per_line):
-            for title, names in (("tokens ", above), ("targets", below)):
-                print(title, "".join(name.rjust(step) for name in names[start : start + per_line]))
+        lines = {
+            key: ["." if token == UNSCORED else found.task.token_name(token) for token in values]
+            if key in ("tokens", "targets")
+            else list(map(str, values))
+            for key, values in example.items()
+        }
+        margin = max(map(len, lines))
+        step = max(len(name) for names in lines.values() for name in names) + 1
+        per_line = max(1, (width - margin - 1) // step)
+        for start in range(0, len(example["tokens"]), per_line):
+            for title, names in lines.items():
+                shown = "".join(name.rjust(step) for name in names[start : start + per_line])
+                print(title.ljust(margin), shown)
         print()
 
 
@@ -104,33 +112,25 @@ def check(
     json: flags.Json = False,
 ) -> None:
     """Test that encodings or tasks keep their contract."""
-    from posx import devices
-    from posx.diagnostics.checks.subjects import run_checks, subjects
-    from posx.reports.render.terminal import show_table
-    from posx.reports.tables import Cell
-    from posx.reports.tables import Table as Grid
+    from posx.commands import explore
 
-    chosen, findings, remarks = devices.choose_device(device), [], []
-    tables: dict[str, Grid] = {}
-    for subject in subjects(encodings or (), settings):
-        say(f"Checking {subject.label}")
-        findings += (found := run_checks(subject, chosen))
-        names = [finding["check"] for finding in found]
-        table = tables.setdefault(subject.kind, Grid(f"On {chosen}", [subject.kind, *names], []))
-        verdicts = ["ok" if finding["passed"] else "FAIL" for finding in found]
-        table.rows.append([Cell(text) for text in (subject.label, *verdicts)])
-        remarks += [
-            f"{subject.label}: {finding['check']}: {verdict}: {finding['detail']}"
-            for finding, verdict in zip(found, verdicts, strict=True)
-            if finding["detail"]
-        ]
+    findings = explore.check(encodings or (), settings, device, _print_finding)
+    passed = sum(finding["passed"] for finding in findings)
     if json:
         print_json(findings)
     else:
-        for table in tables.values():
-            show_table(table, stdout_console())
-        print(*remarks, sep="\n", end="\n" * bool(remarks))
-    raise Exit(not all(finding["passed"] for finding in findings))
+        print(f"{passed} of {counted(len(findings), 'check')} passed.")
+    raise Exit(passed < len(findings))
+
+
+def _print_finding(finding: dict[str, Any]) -> None:
+    """With --json, these lines go to stderr."""
+    subject, verdict = (
+        finding.get("encoding") or finding["task"],
+        "ok" if finding["passed"] else "FAIL",
+    )
+    line = ": ".join(filter(None, [subject, finding["check"], verdict, finding["detail"]]))
+    print(printable(line), flush=True)
 
 
 def schema(json: flags.Json = False) -> None:
@@ -176,10 +176,10 @@ def show(
     json: flags.Json = False,
 ) -> None:
     """Draw an encoding, or find out why a run fails. `posx show order` is a demonstration."""
-    from posx.diagnostics import show as shown
+    from posx.commands import explore
 
     pair = None if positions is None else positions.replace(",", " ").split()
-    found = shown.show(
+    found = explore.show(
         subject,
         out,
         length=length,
@@ -195,6 +195,8 @@ def show(
         return
     printers = {"encoding": _print_encoding, "sentence": _print_order, "run": _print_run}
     next(printer for key, printer in printers.items() if key in found)(found)
+    for note in found.get("notes", ()):
+        stdout_console().print(note)
     for path in found["files"]:
         print(f"Wrote {path} (and .pdf)")
 
@@ -208,10 +210,6 @@ def _print_encoding(found: dict[str, Any]) -> None:
         print(
             f"One matrix M gives M p(i) = p(i + {found['shift']}) for every i below "
             f"{found['length']}: the largest error is {found['shift_error']:.1e}."
-        )
-    if not found["files"]:
-        print(
-            f"{found['encoding']} changes nothing, so there is no picture. Try `posx show order`."
         )
 
 
@@ -235,14 +233,16 @@ def _print_run(found: dict[str, Any]) -> None:
 
     console, example = stdout_console(), found["example"]
     print(f"{found['run']}: trained at {found['train_length']}, examined at {found['length']}\n")
+    console.print(found["verdict"], style="bold", end="\n\n")
     print(f"{found['metric'].replace('_', ' ').capitalize()}, with one change at a time:")
     for name, accuracy in found["probes"].items():
         why_not = found["not_applicable"].get(name)
         print(f"  {LABELS[name]:<42} {f'no test: {why_not}' if why_not else f'{accuracy:.3f}'}")
     entropy = ", ".join(f"{nats:.2f} at {length}" for length, nats in found["entropy"].items())
-    console.print(f"Mean attention entropy, in nats: {entropy}")
-    print(f"Largest drift with position of a head's score at distance 1: {found['drift']:.3f}\n")
-    console.print(found["verdict"], style="bold")
+    if entropy:
+        console.print(f"Mean attention entropy, in nats: {entropy}")
+    if found["drift"] is not None:
+        print(f"Largest drift with position of a head's score at distance 1: {found['drift']:.3f}")
     console.print(
         f"\nTest example {example['index']} has {example['errors']} errors in {example['scored']} "
         f"scored tokens. From position {example['tokens'][0]['position']}, "

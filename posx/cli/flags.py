@@ -28,6 +28,9 @@ TablesOnly = Annotated[
     bool,
     Option("--tables-only", help="Skip the figures and report.html, which take a few seconds."),
 ]
+Full = Annotated[
+    bool, Option("--full", help="Print every table: each score, differences, cost and the legend.")
+]
 Where = Annotated[
     list[str] | None,
     Option(metavar="KEY=VALUE", help="Keep only what matches, such as task=copy. Repeatable."),

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option, confirm, echo
 
 from posx.cli import flags
 from posx.cli.output import print_json, stdout_console
-from posx.errors import InputError, printable, say, suggest
+from posx.errors import InputError, counted, printable, say, suggest
 
 
 def report(
@@ -48,6 +48,7 @@ def report(
         bool, Option("--tensorboard", help="Also write the curves as TensorBoard logs.")
     ] = False,
     seeds: Annotated[bool, Option("--seeds", help="Print each seed's scores as numbers.")] = False,
+    full: flags.Full = False,
     tables_only: flags.TablesOnly = False,
     out: flags.Out = flags.DEFAULT_OUT,
     trust_code: flags.TrustCode = False,
@@ -72,7 +73,7 @@ def report(
         # As bytes, so that `> table.csv` is UTF-8 whatever the terminal's encoding is.
         echo(FORMATS[format_name](document).encode(), nl=False)
     else:
-        terminal.show(document, stdout_console(), with_seeds=seeds, with_cost=True)
+        terminal.show(document, stdout_console(), with_seeds=seeds, full=full)
     names = [path.name + "/" * path.is_dir() for path in document.written]
     say(f"Wrote {out}/: {', '.join(names)}")
     if tables_only and has_figures(out):
@@ -83,10 +84,9 @@ def runs(
     where: flags.Where = None, out: flags.Out = flags.DEFAULT_OUT, json: flags.Json = False
 ) -> None:
     """List the runs, with their state, score, cost and the settings that differ."""
-    from posx.reports.data.select_runs import list_runs
-    from posx.store.folders import Results
+    from posx.commands import results
 
-    entries = list_runs(Results(out), where or ())
+    entries = results.runs(out, where or ())
     if json:
         print_json(entries)
         return
@@ -109,7 +109,7 @@ def _columns(entry: dict[str, Any]) -> list[str]:
     text = (
         NOTHING
         if score is None
-        else "† " * (not entry["solved"]) + number(score, METRICS[entry["metric"]])
+        else "† " * (entry["solved"] is False) + number(score, METRICS[entry["metric"]])
     )
     costs = (entry[key] for key in ("parameters", "steps", "train_seconds"))
     return [
@@ -133,10 +133,8 @@ def remove(
 ) -> None:
     """Delete runs, after asking."""
     from posx.commands import results
-    from posx.reports.text import counted
-    from posx.store.folders import Results
 
-    folders = results.runs_to_remove(Results(out), runs or [], failed, where or ())
+    folders = results.runs_to_remove(out, runs or [], failed, where or ())
     count = counted(len(folders), "run")
     if folders and not yes:
         say("\n".join(str(folder.path) for folder in folders))
@@ -168,13 +166,9 @@ def predict(
     json: flags.Json = False,
 ) -> None:
     """Show what a trained model answers."""
-    from posx.devices import choose_device
-    from posx.store.folders import Results
-    from posx.store.runs import open_run, stored_config
+    from posx.commands.explore import load_run
 
-    folder = Results(out).find(run)
-    trained = open_run(folder, stored_config(folder, trust_code), choose_device(device))
-    found = trained.predict(" ".join(text), count)
+    found = load_run(run, out, device, trust_code).predict(" ".join(text), count)
     if json:
         print_json(found)
         return

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from posx import devices
@@ -19,7 +20,7 @@ from posx.config.load import (
 )
 from posx.config.plugins import describe_error
 from posx.config.sections import ReportSettings
-from posx.errors import FileError, InputError, unwarned, warn
+from posx.errors import FileError, InputError, counted, unwarned, warn
 from posx.jobs import preflight, state
 from posx.jobs.executor import Executor
 from posx.jobs.find_break import find_breaks
@@ -30,8 +31,8 @@ from posx.jobs.signals import StopFlag, stop_on_signals
 from posx.jobs.slots import Resources, describe_slots, make_slots
 from posx.jobs.slurm import queue
 from posx.reports import refresh, select
-from posx.reports.data.rows import Row, requested_rows
-from posx.reports.data.select_runs import what_differs
+from posx.reports.data.rows import Row, requested_rows, verdict
+from posx.reports.data.settings import what_differs
 from posx.reports.document import Document
 from posx.reports.tables import headline
 from posx.store.files import Busy
@@ -42,7 +43,7 @@ from posx.training.cost import PROCESS_BYTES, default_threads
 _Result = TypeVar("_Result")
 
 
-def read_study(
+def _read_study(
     config: ConfigSource, overrides: OverrideSource, results: Results, trust_code: bool
 ) -> Study:
     return load_study(config, overrides, trust_code, run_finder(results, trust_code))
@@ -53,6 +54,7 @@ class Outcome:
     rows: list[Row] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # the reason for each run
     breaks: list[dict[str, Any]] = field(default_factory=list)
+    states: list[dict[str, Any]] | None = None  # in place of rows, if it waited for none
     reported: list[Results] = field(default_factory=list)  # the folders whose tables were rewritten
 
     def document(self) -> Document:
@@ -68,10 +70,20 @@ class Outcome:
                 warn(problem)
 
 
+@devices.pinned()
 def train(
-    study: Study, results: Results, resources: Resources, force: bool, listener: Listener
+    source: ConfigSource,
+    overrides: OverrideSource,
+    out: Path,
+    resources: Resources,
+    listener: Listener,
+    *,
+    force: bool,
+    trust_code: bool,
 ) -> tuple[RunFolder, Row]:
-    """Train the study's one run, and score it at its training length."""
+    """Train the config's one run, and score it at its training length."""
+    results = Results(out)
+    study = _read_study(source, overrides, results, trust_code)
     distinct = plan(study.cells)
     if len(distinct) > 1:
         raise InputError(
@@ -82,11 +94,8 @@ def train(
     job = Job(config, [config.plain_request(config.longest_trained)])
     device, folder = devices.choose_device(resources.device), results.run(job.name)
     threads = resources.threads or default_threads(config, devices.usable_cores())
-    results.check_usable()
-    preflight.check_tasks([job])
-    preflight.check_parents([job], results, force)
-    preflight.say_if_trained_under_another_recipe(study, [job], results)
-    preflight.check_cost([preflight.remaining(job, folder, force)], device, threads, listener)
+    work = preflight.check_study(study, [job], results, force)
+    preflight.check_cost(work, device, threads, listener)
     if force:
         state.discard([folder])
     results.mark_latest(job.name)
@@ -99,16 +108,21 @@ def train(
         executor = Executor(device, threads, listener, stop)
         _when_free(partial(executor.complete, job, folder), listener, stop)
     listener(Event("done", job.name))
+    for other in results.runs() if work[0].trains else ():
+        if other.parent() == folder:
+            other.warn_if_stale()
     return folder, requested_rows(folder, job.requests)[0]
 
 
+@devices.pinned()
 def evaluate(
     folders: Sequence[RunFolder],
     overrides: OverrideSource,
     device_name: str,
-    trust_code: bool,
     listener: Listener,
-    find_break: bool = False,
+    *,
+    find_break: bool,
+    trust_code: bool,
 ) -> Outcome:
     """Store any missing scores and rewrite the tables. Of several runs, a bad one fails alone.
 
@@ -133,8 +147,9 @@ def evaluate(
             outcome.failures[folder.path.name] = str(error)
             listener(Event("failed", folder.path.name, str(error)))
     preflight.say_what_is_left_out([job.config for _, job in planned])
-    listener = with_differences(listener, [job for _, job in planned])
+    listener = _with_differences(listener, [job for _, job in planned])
     scoring = [preflight.remaining(job, folder)._replace(trains=False) for folder, job in planned]
+    preflight.check_causality(scoring)
     preflight.check_cost(scoring, device, devices.usable_cores(), listener)
 
     with stop_on_signals() as stop:
@@ -169,40 +184,45 @@ def _when_free(work: Callable[[], _Result], listener: Listener, stop: StopFlag) 
             stop.check()
 
 
+@devices.pinned()
 def sweep(
-    study: Study,
-    results: Results,
+    source: ConfigSource,
+    overrides: OverrideSource,
+    out: Path,
     resources: Resources,
     listener: Listener,
     *,
-    force: bool = False,
-    on_slurm: bool = False,
-    wait: bool = True,
-    with_figures: bool = False,
+    dry_run: bool,
+    force: bool,
+    on_slurm: bool,
+    wait: bool,
+    with_figures: bool,
+    trust_code: bool,
 ) -> Outcome:
-    """Do whatever the study's runs still lack, and rewrite the tables."""
+    """Do whatever the grid's runs still lack, and rewrite the tables."""
+    results = Results(out)
+    study = _read_study(source, overrides, results, trust_code)
+    planned = plan(study.cells)
+    preflight.say_what_is_left_out(study.cells)
+    if dry_run:
+        preflight.say_if_trained_under_another_recipe(study, planned, results)
+        return Outcome(states=_states(planned, results, force))
     if not wait and not on_slurm:
         raise InputError("only a sweep on Slurm can return without waiting")
-    planned = plan(study.cells)
-    results.check_usable()
     if on_slurm:
         queue.check_available()
         if force:  # so that a refusal costs no run
             queue.check_accepted(study.slurm, resources)
     slots = [] if on_slurm else make_slots(resources, len(planned))
-    preflight.say_what_is_left_out(study.cells)
-    preflight.check_tasks(planned)
-    preflight.check_parents(planned, results, force)
-    preflight.say_if_trained_under_another_recipe(study, planned, results)
+    work = preflight.check_study(study, planned, results, force)
     if not on_slurm:  # whose nodes are not like this machine
-        work = [preflight.remaining(job, results.run(job.name), force) for job in planned]
         preflight.check_cost(work, devices.choose_device(resources.device), len(slots), listener)
     if force:
         state.discard(results.run(job.name) for job in planned)
 
     results.keep_report_settings(study.report)
     outcome = Outcome()
-    listener = with_differences(with_scores(listener, planned, results), planned)
+    listener = _with_differences(_with_scores(listener, planned, results), planned)
     with stop_on_signals() as stop:
         needed = _still_needed(planned, results, outcome, listener)
         if needed and not on_slurm:
@@ -214,9 +234,7 @@ def sweep(
             if ready and on_slurm:
                 queue.submit(ready, results, study.slurm, resources, listener)
                 if later:
-                    text = (
-                        f"{later} runs wait for their parents: a sweep submits them once those end"
-                    )
+                    text = f"{counted(later, 'run')} must wait for a sweep after the parents end"
                     listener(Event("note", text=text))
                 if not wait:
                     break
@@ -231,19 +249,19 @@ def sweep(
         with suppress(FileError):  # named already, as this run's failure
             if results.run(job.name).exists():
                 outcome.rows += requested_rows(results.run(job.name), job.requests, reason)
-    if wait and results.runs():
+    if not wait:
+        outcome.states = _states(planned, results)
+    elif results.runs():
         outcome.write_reports([results], with_figures)
     return outcome
 
 
-def sweep_state(study: Study, results: Results, force: bool = False) -> list[dict[str, Any]]:
-    """The state of each of the study's runs, and the estimated cost of the rest. Writes nothing."""
-    planned, queued, states = plan(study.cells), queue.queued_runs(results), []
-    preflight.say_what_is_left_out(study.cells)
-    preflight.say_if_trained_under_another_recipe(study, planned, results)
+def _states(planned: list[Job], results: Results, force: bool = False) -> list[dict[str, Any]]:
+    """The state of each run, and the estimated cost of the rest. Writes nothing."""
+    queued, states = queue.queued_runs(results), []
     for job in planned:
         folder = results.run(job.name)
-        found, detail = state.inspect(job, folder)
+        found, detail = folder.status(job.requests)
         entry: dict[str, Any] = {"run": job.name, "state": found, "detail": detail}
         if job.name in queued and found not in ("done", "diverged"):
             entry |= {"state": "queued", "detail": queued[job.name]}
@@ -289,7 +307,12 @@ def _with_parents(
     return [job for job in jobs if job.name not in outcome.failures]
 
 
-def with_scores(listener: Listener, planned: list[Job], results: Results) -> Listener:
+def verdict_on(row: Row) -> str:
+    """The end of a line about a run's score at its training length."""
+    return {True: ", solved", False: ", NOT solved", None: ""}[verdict([row])]
+
+
+def _with_scores(listener: Listener, planned: list[Job], results: Results) -> Listener:
     """Adds the score at the training length to the event that a run is done."""
     jobs = {job.name: job for job in planned}
 
@@ -297,14 +320,13 @@ def with_scores(listener: Listener, planned: list[Job], results: Results) -> Lis
         if event.kind == "done":
             with suppress(FileError):
                 (row,) = requested_rows(results.run(event.run), jobs[event.run].requests[:1])
-                verdict = "solved" if row.solved else "NOT solved"
-                event = replace(event, text=f"{headline(row)} at {row.length}, {verdict}")
+                event = replace(event, text=f"{headline(row)} at {row.length}{verdict_on(row)}")
         listener(event)
 
     return relay
 
 
-def with_differences(listener: Listener, planned: list[Job]) -> Listener:
+def _with_differences(listener: Listener, planned: list[Job]) -> Listener:
     runs = [(json.dumps(job.config.to_dict()), json.dumps(job.config.code)) for job in planned]
     differs = dict(zip((job.name for job in planned), what_differs(runs), strict=True))
     return lambda event: listener(replace(event, differs=differs.get(event.run, "")))

@@ -1,5 +1,6 @@
-"""report, runs, rm and predict: the commands that read a results folder."""
+"""report, runs and rm: the commands that read a results folder. Importing this needs no torch."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,15 +10,16 @@ from posx.config.identity import Variant
 from posx.config.recipes import RECIPES
 from posx.config.sections import ReportSettings
 from posx.config.validation import validate
-from posx.errors import FileError, InputError, warn
-from posx.reports import View, notes, refresh, write_report
+from posx.errors import InputError, counted, warn
+from posx.reports import View, notes, read_report, refresh, write_report
 from posx.reports.data.rows import Row
 from posx.reports.data.select_runs import list_runs
 from posx.reports.document import Document
-from posx.reports.text import counted
 from posx.store.folders import Results, RunFolder
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from posx.config.load import ConfigSource, OverrideSource
     from posx.config.resolve import Config
 
@@ -25,10 +27,15 @@ References = Sequence[str | Path]
 Place = tuple[str, Variant, int]  # a run, a variant and a length
 
 
+def runs(out: Path, where: Sequence[str]) -> list[dict[str, Any]]:
+    return list_runs(Results(out), where)
+
+
 def choose_runs(
-    results: Results, references: References, every: bool, where: Sequence[str] = ()
+    out: Path, references: References, every: bool, where: Sequence[str]
 ) -> list[RunFolder]:
     """By default, the run trained last."""
+    results = Results(out)
     if every and references:
         raise InputError("--all: name runs or pass --all, not both")
     if every and not results.runs():
@@ -36,26 +43,39 @@ def choose_runs(
     named = [results.find(reference) for reference in references]
     if where:
         matching = [RunFolder(Path(entry["path"])) for entry in list_runs(results, where)]
-        names = {folder.path.name for folder in named}
-        if not (both := [run for run in matching if not names or run.path.name in names]):
+        paths = {folder.path.resolve() for folder in named}
+        if not (both := [run for run in matching if not paths or run.path.resolve() in paths]):
             raise InputError("--where matches none of the runs that you named")
         return both
     return results.runs() if every else named or [results.latest()]
 
 
 def runs_to_remove(
-    results: Results, references: References, failed: bool, where: Sequence[str]
+    out: Path, references: References, failed: bool, where: Sequence[str]
 ) -> list[RunFolder]:
     """Each condition that is given narrows the choice."""
     if not (references or failed or where):
         raise InputError("name the runs to delete, or pass --failed or --where")
     if any(not str(reference).strip() for reference in references):
         raise InputError("a run's name is empty")
-    chosen = list(dict.fromkeys(choose_runs(results, references, not references, where)))
+    chosen = list(dict.fromkeys(choose_runs(out, references, not references, where)))
     for folder in chosen:
         if not folder.results:  # so that a folder which merely has a run.json is left alone
             folder.read_record()
-    return [folder for folder in chosen if not failed or _has_failed(folder)]
+    chosen = [folder for folder in chosen if not failed or folder.status().has_failed]
+    _warn_of_children(chosen)
+    return chosen
+
+
+def _warn_of_children(doomed: list[RunFolder]) -> None:
+    paths, children = {folder.path.resolve() for folder in doomed}, defaultdict(list)
+    for results in filter(None, dict.fromkeys(folder.results for folder in doomed)):
+        for run in results.runs():
+            parent = run.parent()
+            if parent and parent.path.resolve() in paths and run.path.resolve() not in paths:
+                children[parent.path.name].append(run.path.name)
+    for name, own in children.items():
+        warn(f"{name} is the parent of {', '.join(own)}, which can't train again without it")
 
 
 def remove(folders: list[RunFolder]) -> None:
@@ -71,12 +91,6 @@ def remove(folders: list[RunFolder]) -> None:
             warn(f"no run is left in {results.path}, so its tables stay as they were")
 
 
-def _has_failed(folder: RunFolder) -> bool:
-    with suppress(FileError):
-        return folder.read_record().failure is not None
-    return False
-
-
 def report(
     sources: Sequence[Path],
     out: Path,
@@ -87,7 +101,7 @@ def report(
     with_figures: bool,
 ) -> Document:
     """`flags` holds keys of a `report:` section. One that is empty leaves that key as it is."""
-    view = view_of(sources, out, flags, config, overrides, trust_code)
+    view = _view_of(sources, out, flags, config, overrides, trust_code)
     document = write_report(list(sources), out, view, with_figures)
     if not sources and Results(out).runs():
         Results(out).keep_report_settings(view.look)
@@ -98,7 +112,22 @@ def report(
     return document
 
 
-def view_of(
+def figures(
+    sources: Sequence[Path],
+    out: Path,
+    flags: dict[str, Any],
+    config: "ConfigSource | None",
+    overrides: "OverrideSource",
+    trust_code: bool,
+) -> "dict[str, Figure]":
+    from posx.reports.plots.figures import draw  # which imports matplotlib
+
+    view = _view_of(sources, out, flags, config, overrides, trust_code)
+    drawings = draw(*read_report(list(sources), out, view))
+    return {name: drawing.figure for name, drawing in drawings.items()}
+
+
+def _view_of(
     sources: Sequence[Path],
     out: Path,
     flags: dict[str, Any],

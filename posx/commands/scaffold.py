@@ -51,8 +51,12 @@ class Mine(posx.Encoding):
         # block.distance is [B or 1, 1, Q, K], and the result must broadcast to [B, H, Q, K].
         return -self.log_strength.exp()[:, None, None] * block.distance**self.options.power
 
-    # The other hooks are embed, query_key, prepare, replace_product, adjust_logits,
-    # replace_softmax and value.
+    # The other hooks:
+    #   on the input       embed, embed_tokens, before_sublayer
+    #   before the scores  query_key, prepare
+    #   on the scores      replace_product, sparse_score, adjust_logits, replace_softmax
+    #   on the output      value, adjust_output
+    # replace_attention takes the place of attention itself, and advance makes it recurrent.
 '''
 _PLUGIN_SWEEP = """\
 # Your own encoding, beside two baselines

@@ -58,7 +58,7 @@ def _search(row_at: Callable[[int], Row], first: int, last: int) -> dict[str, An
 
     def holds(length: int) -> bool:
         score = getattr(row_at(length), key)
-        return start.solved and score is not None and metric.holds(score)
+        return start.solved is not False and score is not None and metric.holds(score)
 
     found = {name: getattr(start, name) for name in ("run", "label", "variant", "train_length")}
     found |= {"metric": key, "level": metric.learned_at}

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 
 from posx import devices
+from posx.config.identity import digest
 from posx.config.load import Study
 from posx.config.plugins import describe_error
 from posx.config.resolve import Config
-from posx.errors import FileError, InputError, PosxError, warn
+from posx.diagnostics.checks.causality import require_causal
+from posx.errors import FileError, InputError, PosxError, counted, warn
 from posx.jobs.plan import Job, plan
 from posx.jobs.progress import Event, Listener
 from posx.store.folders import Results, RunFolder
@@ -29,6 +31,17 @@ class Work(NamedTuple):
     trains: bool
 
 
+def check_study(study: Study, jobs: list[Job], results: Results, afresh: bool) -> list[Work]:
+    """Returns what is left to do, whose cost is still to be checked against this machine."""
+    results.check_usable()
+    work = [remaining(job, results.run(job.name), afresh) for job in jobs]
+    _check_tasks(jobs)
+    _check_parents(work, results)
+    check_causality(work)
+    say_if_trained_under_another_recipe(study, jobs, results)
+    return work
+
+
 def remaining(job: Job, folder: RunFolder, afresh: bool = False) -> Work:
     try:
         record = None if afresh or not folder.exists() else folder.read_record()
@@ -36,6 +49,8 @@ def remaining(job: Job, folder: RunFolder, afresh: bool = False) -> Work:
         record = None
     if record is None or not record.trained:
         return Work(job, True)
+    if job.config.parent:
+        folder.warn_if_stale(parent_folder(job.config, folder))
     if job.config.eval.every and not folder.validation_path.exists():
         warn("eval.every does nothing for a run that is already trained")
     missing = [request for request in job.requests if not folder.read_score(request, record)]
@@ -55,7 +70,7 @@ def needs(job: Job, trains: bool) -> dict[str, int]:
     return max(stages, key=lambda stage: sum(stage.values()), default={})
 
 
-def check_memory(work: Sequence[Work], device: torch.device) -> None:
+def _check_memory(work: Sequence[Work], device: torch.device) -> None:
     limit = devices.usable_memory(device)
     for job, trains in work:
         parts = needs(job, trains)
@@ -67,7 +82,7 @@ def check_memory(work: Sequence[Work], device: torch.device) -> None:
             )
 
 
-def check_tasks(jobs: Sequence[Job]) -> None:
+def _check_tasks(jobs: Sequence[Job]) -> None:
     """Try each task of the user's, so that a slip does not show only after the training."""
     for job in {(job.config.task.plugin, job.config.task.label): job for job in jobs}.values():
         config = job.config
@@ -85,14 +100,26 @@ def check_tasks(jobs: Sequence[Job]) -> None:
             raise PosxError(describe_error(error)) from error
 
 
-def check_parents(jobs: Sequence[Job], results: Results, afresh: bool) -> None:
+def check_causality(work: Sequence[Work]) -> None:
+    """Once for each plug-in that is about to train, and each user's method that is to score."""
+    suspects = {}
+    for job, trains in work:
+        config = job.config
+        if trains or any(request.extend in config.eval.methods for request in job.requests):
+            settings = config.to_dict()
+            parts = [settings[key] for key in ("encoding", "task", "model")]
+            suspects[digest([*parts, config.code, [*config.eval.methods]])] = config
+    for config in suspects.values():
+        require_causal(config)
+
+
+def _check_parents(work: Sequence[Work], results: Results) -> None:
     """A parent must be trained already, or be among the jobs."""
-    planned = {job.name for job in jobs}
-    for job in jobs:
-        if (parent := job.config.parent) and parent.run not in planned:
-            trains = remaining(job, results.run(job.name), afresh).trains
-            if trains and (problem := lacking_parent(job, results)):
-                raise InputError(f"train.init_from: {job.name} can't start: {problem}")
+    planned = {job.name for job, _ in work}
+    for job, trains in work:
+        outside = trains and job.config.parent and job.config.parent.run not in planned
+        if outside and (problem := lacking_parent(job, results)):
+            raise InputError(f"train.init_from: {job.name} can't start: {problem}")
 
 
 def lacking_parent(job: Job, results: Results) -> str | None:
@@ -107,7 +134,7 @@ def lacking_parent(job: Job, results: Results) -> str | None:
     return f"its parent, {job.config.parent.run}, has no trained weights"
 
 
-def warning_of_time(work: Sequence[Work], device: torch.device, cores: int) -> str:
+def _warning_of_time(work: Sequence[Work], device: torch.device, cores: int) -> str:
     """Nothing for short work, or on a GPU, for which posx has no measured rate."""
     seconds = sum(core_seconds(job, trains) for job, trains in work) / cores
     if device.type != "cpu" or seconds < _LONG_SECONDS:
@@ -142,8 +169,8 @@ def _gigabytes(count: int) -> str:
 
 
 def check_cost(work: list[Work], device: torch.device, cores: int, listener: Listener) -> None:
-    check_memory(work, device)
-    if text := warning_of_time(work, device, cores):
+    _check_memory(work, device)
+    if text := _warning_of_time(work, device, cores):
         listener(Event("note", text=text))
 
 
@@ -154,9 +181,9 @@ def say_if_trained_under_another_recipe(study: Study, planned: list[Job], result
     for recipe, configs in study.under_earlier_recipes():
         if found := sum(results.run(job.name).exists() for job in plan(configs)):
             warn(
-                f"{results.path} has {found} runs of this config under recipe {recipe}, and none "
-                f"under recipe {planned[0].config.recipe}; to go on with those, pass --set "
-                f"recipe={recipe}"
+                f"{results.path} has {counted(found, 'run')} of this config under recipe {recipe}, "
+                f"and none under recipe {planned[0].config.recipe}; to go on with those, pass "
+                f"--set recipe={recipe}"
             )
             return
 

@@ -11,7 +11,7 @@ from typing import Literal
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from posx.errors import say
+from posx.errors import counted, say
 from posx.jobs.signals import Interrupted
 
 _LONGEST_DIFFERENCE = 100  # characters in a progress line; `posx runs` lists them all
@@ -37,13 +37,17 @@ class Event:
 Listener = Callable[[Event], None]
 
 
-def ignore(event: Event) -> None:
-    pass
-
-
 @contextmanager
-def showing_progress(forced: bool = False) -> Iterator[Listener]:
-    """`forced` says that the command has --force, which would discard what it has just saved."""
+def showing_progress(wanted: bool | None = True, forced: bool = False) -> Iterator[Listener]:
+    """With `wanted` None, only where someone is watching: at a terminal or in a notebook.
+
+    `forced` says that the command has --force, which would discard what it has just saved.
+    """
+    if wanted is None:
+        wanted = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    if not wanted:
+        yield lambda _: None
+        return
     try:
         with _display() as listener:
             yield listener
@@ -75,7 +79,8 @@ class _Log:
     def show(self, event: Event) -> None:
         if event.kind == "planned":
             self.finished, self.total = int(event.completed), int(event.total)
-            say(f"{self.total} runs: {self.finished} done, {self.total - self.finished} to do")
+            left = self.total - self.finished
+            say(f"{counted(self.total, 'run')}: {self.finished} done, {left} to do")
         elif event.kind == "note":
             say(f"{event.title}: {event.text}" if event.run else event.text)
         elif event.kind in ("done", "failed"):
@@ -128,7 +133,7 @@ class _LiveView(_Log):
             if event.kind in ("done", "failed"):
                 self._remove(event.run)
             if self.overall is not None:
-                text = f"{self.finished}/{self.total} runs"
+                text = f"{self.finished}/{counted(self.total, 'run')}"
                 self.bars.update(self.overall, completed=self.finished, text=text)
 
     def advance(self, event: Event) -> None:

@@ -7,7 +7,7 @@ from numbers import Integral
 import torch
 
 from posx import devices
-from posx.errors import InputError
+from posx.errors import InputError, counted
 from posx.training.cost import PROCESS_BYTES
 
 RUNS_PER_GPU = 4  # a tiny model leaves a GPU idle between launches
@@ -97,10 +97,12 @@ def _fitting_on_host(device: str, stack_bytes: int) -> int:
 
 
 def describe_slots(slots: list[Slot]) -> str:
-    workers = f"{len(slots)} worker{'s' * (len(slots) > 1)}"
+    workers = counted(len(slots), "worker")
     if gpus := dict.fromkeys(slot.gpu for slot in slots if slot.gpu):
         return f"{workers} on GPU {', '.join(gpus)} (cuda)"
-    return f"{workers} on {slots[0].device}, with {devices.usable_cores()} CPU cores to use"
+    return (
+        f"{workers} on {slots[0].device}, with {counted(devices.usable_cores(), 'CPU core')} to use"
+    )
 
 
 def _visible_gpus() -> list[str]:

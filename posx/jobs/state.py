@@ -1,46 +1,33 @@
-"""A run's state: reading it, and every change to it. No other module writes a run's files.
-
-pending -> started -> unscored -> done
-              |           |
-              +-----------+-> failed (tried again) or diverged (kept until --force)
-"""
+"""Every change to a run's state. No other module writes a run's files."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from posx.config.plugins import describe_error
 from posx.errors import Diverged, FileError, PosxError, warn
 from posx.jobs.plan import Job
 from posx.store.files import Busy
-from posx.store.folders import NewerFormat, RunFolder
+from posx.store.folders import NewerFormat, RunFolder, Status
 from posx.store.records import Failure, Provenance, Score, Trained
 from posx.store.writer import RunWriter, locked
 from posx.training.cost import step_operations
 from posx.training.trainer import Trainer
 
 
-class Status(NamedTuple):
-    state: Literal["done", "pending", "started", "unscored", "failed", "diverged", "unreadable"]
-    reason: str = ""
-
-
 def inspect(job: Job, folder: RunFolder) -> Status:
-    """How far the job has got, and why if it failed. Writes nothing."""
-    if not folder.exists():
-        return Status("pending")
-    try:
-        record = folder.read_record()
-    except FileError as error:
-        return Status("unreadable", str(error))
-    if record.trained:
-        scores = [folder.read_score(request, record) for request in job.requests]
-        if all(scores):
-            reasons = [found.reason for found in scores if found and found.reason]
-            return Status("diverged", reasons[0]) if reasons else Status("done")
-    if record.failure:
-        return Status(record.failure.status, record.failure.reason)
-    return Status("unscored" if record.trained else "started")
+    """How the job itself came out: a trained run is judged only by the scores that it asks for."""
+    status = folder.status(job.requests)
+    if not folder.exists() or status.state == "unreadable":
+        return status
+    if not (record := folder.read_record()).trained:
+        return status
+    scores = [folder.read_score(request, record) for request in job.requests]
+    if not all(scores):
+        failure = record.failure
+        return Status(failure.status, failure.reason) if failure else Status("unscored")
+    reasons = [found.reason for found in scores if found and found.reason]
+    return Status("diverged", reasons[0]) if reasons else Status("done")
 
 
 class Claim:
@@ -130,7 +117,7 @@ def reopen(job: Job, folder: RunFolder) -> Status:
         return status
     if status.state == "diverged" and not folder.read_record().trained:
         return status
-    if status.state != "pending":
+    if folder.exists():
         with suppress(Busy, FileError), claimed(job, folder) as claim:
             claim.register()
             claim.retry()

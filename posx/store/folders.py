@@ -1,14 +1,21 @@
 """Finding and reading the files of runs. Imports no torch."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from posx.config.identity import PLAIN, ScoreRequest, missed_corrections
+from posx.config.identity import (
+    PLAIN,
+    ScoreRequest,
+    is_named,
+    longest_trained,
+    missed_corrections,
+    parent_of,
+)
 from posx.config.plugins import RUN_RECORD, Plugin
 from posx.config.sections import ReportSettings
 from posx.errors import FileError, InputError, suggest, warn
@@ -23,6 +30,22 @@ class NewerFormat(FileError):
     exit_code = 2
 
 
+class Status(NamedTuple):
+    """How far a run has got, and why if it has failed.
+
+    pending -> started -> unscored -> done
+                  |           |
+                  +-----------+-> failed (tried again) or diverged (kept until --force)
+    """
+
+    state: Literal["pending", "started", "unscored", "done", "failed", "diverged", "unreadable"]
+    reason: str = ""
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state in ("failed", "diverged")
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -35,6 +58,52 @@ class RunFolder:
 
     def exists(self) -> bool:
         return self.path.exists()
+
+    def status(self, wanted: Sequence[ScoreRequest] = ()) -> Status:
+        """It is done once it has the `wanted` scores, and one at the training length.
+
+        A score that is not finite counts against it only if it is of the model as trained: a
+        faulty test-time method must not put a sound run among those that `rm --failed` deletes.
+        """
+        if not self.exists():
+            return Status("pending")
+        try:
+            record = self.read_record()
+        except FileError as error:
+            return Status("unreadable", str(error))
+        own = [
+            score
+            for score in self.read_scores(record.name)[0]
+            if not (score.request.extend or score.request.task or _is_outdated(score, record))
+        ]
+        if reasons := [score.reason for score in own if score.reason]:
+            return Status("diverged", reasons[0])
+        if record.failure:
+            return Status(record.failure.status, record.failure.reason)
+        if not record.trained:
+            return Status("started" if record.provenance else "pending")
+        judged = any(score.request.length == longest_trained(record.settings) for score in own)
+        scored = judged and all(self.read_score(request, record) for request in wanted)
+        return Status("done" if scored else "unscored")
+
+    def parent(self) -> "RunFolder | None":
+        """Where the run that this one started from would be, in the same results folder."""
+        with suppress(FileError):
+            if parent := parent_of(self.read_record().settings):
+                return RunFolder(self.path.parent / parent["run"])
+        return None
+
+    def warn_if_stale(self, parent: "RunFolder | None" = None) -> None:
+        """A child's name depends on its parent's config, which can train to other weights."""
+        with suppress(FileError):
+            parent = parent or self.parent()
+            if parent and (own := self.read_record().trained) and own.parent_weights:
+                theirs = parent.read_record().trained
+                if theirs and theirs.weights != own.parent_weights:
+                    warn(
+                        f"{self.path.name} started from other weights than {parent.path.name} has "
+                        f"now; to train it from these, first run `posx rm {self.path}`"
+                    )
 
     def read_record(self) -> RunRecord:
         path = self.path / RUN_RECORD
@@ -101,8 +170,7 @@ class RunFolder:
         except FileError as error:
             warn(str(error))
             return None
-        outdated = missed_corrections(score.revision, record.settings, request.variant)
-        return None if outdated else score
+        return None if _is_outdated(score, record) else score
 
     def read_scores(self, name: str) -> tuple[list[Score], list[str]]:
         """The scores, and a message for each file that is none."""
@@ -147,14 +215,14 @@ class Results:
             raise InputError(f"--out {self.path}: {blocking} is a file; name a folder")
 
     def find(self, reference: str | Path, also: Sequence[str] = ()) -> RunFolder:
-        """By path, by name, or by the start of a name if only one run has it.
+        """By path, by name, or by the first parts of a name if only one run has it.
 
         `also` lists other words that the user might have meant.
         """
         if (Path(reference) / RUN_RECORD).exists():
             return RunFolder(Path(reference))
         names = [run.path.name for run in self.runs()]
-        matches = [name for name in names if name.startswith(str(reference))]
+        matches = [name for name in names if is_named(name, str(reference))]
         if len(matches) == 1 or str(reference) in matches:
             return self.run(matches[0])
         if matches:
@@ -198,6 +266,10 @@ def plugin_paths(settings: dict[str, Any]) -> dict[str, Path]:
         parts = settings["encoding"]["parts"]
         named |= {f"encoding.parts.{index}": part["name"] for index, part in enumerate(parts)}
     return {key: Path(key, Path(name).name) for key, name in named.items() if name.endswith(".py")}
+
+
+def _is_outdated(score: Score, record: RunRecord) -> bool:
+    return bool(missed_corrections(score.revision, record.settings, score.request.variant))
 
 
 def _read_lines(kind: type[Model], path: Path) -> list[Model]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from posx.config.identity import DATA_KEY
+from posx.config.identity import DATA_KEY, is_named
 from posx.config.load import RunFinder
 from posx.config.plugins import RUN_RECORD
 from posx.config.resolve import Config, restore
@@ -63,7 +63,7 @@ def run_finder(results: Results, trust_code: bool) -> RunFinder:
 def _may_be_named(folder: RunFolder, reference: str) -> bool:
     with suppress(FileError):
         record = folder.read_record()
-        return record.name.startswith(reference) or record.settings.get("label") == reference
+        return is_named(record.name, reference) or record.settings.get("label") == reference
     return False
 
 

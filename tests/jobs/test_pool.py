@@ -168,7 +168,7 @@ class Breaks(posx.Encoding):
 PROVES_UNTIL_BROKEN = """
 import os, sys; sys.path[:] = sys.argv[1:]
 import torch
-from posx.jobs.worker import main
+from posx.jobs.local.worker import main
 if os.path.exists("broken"):
     torch.ones = torch.zeros
 main()

@@ -134,6 +134,9 @@ class WorkerProcess:
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
         if slot.gpu is not None:
             environment["CUDA_VISIBLE_DEVICES"] = slot.gpu
+            # Lengths grow in training, so each new one needs larger blocks than any that is cached.
+            if not environment.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+                environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         self._process = subprocess.Popen(
             [sys.executable, "-c", _START, *filter(None, sys.path), _package_parent()],
             stdin=subprocess.PIPE,

@@ -11,7 +11,7 @@ import psutil
 
 from posx.config.identity import digest
 from posx.config.sections import SlurmSettings
-from posx.errors import InputError, PosxError, warn
+from posx.errors import InputError, PosxError, counted, warn
 from posx.jobs.plan import Job
 from posx.jobs.progress import Event, Listener
 from posx.jobs.signals import StopFlag
@@ -65,7 +65,7 @@ def submit(
         queued = queued_runs(results)
         fresh = [job for job in jobs if job.name not in queued]
         if len(fresh) < len(jobs):
-            listener(Event("note", text=f"{len(jobs) - len(fresh)} runs are already queued"))
+            listener(Event("note", text=f"{counted(len(jobs) - len(fresh), 'run')} already queued"))
         if not fresh:
             return
         groups = bundle(fresh, settings, resources)
@@ -77,8 +77,8 @@ def submit(
         ids = sbatch.submit_array(bundles, _job_name(results), logs, settings, cpus)
         placed = {job.name: id for id, group in zip(ids, groups, strict=True) for job in group}
         files.write_json(_ledger_path(results), {**_read_ledger(results), **placed})
-    text = f"Submitted {len(fresh)} runs as Slurm job {ids[0].split('_')[0]}, in {len(ids)} parts"
-    listener(Event("note", text=text))
+    runs, parts, array = counted(len(fresh), "run"), counted(len(ids), "part"), ids[0].split("_")[0]
+    listener(Event("note", text=f"Submitted {runs} as Slurm job {array}, in {parts}"))
 
 
 def watch(jobs: list[Job], results: Results, listener: Listener, stop: StopFlag) -> dict[str, str]:
