@@ -141,7 +141,7 @@ def test_an_array_gives_the_local_scores_and_is_never_queued_twice(cli, cluster)
     assert len(jobs) == 2 and "TimeLimit=00:05:00" in slurm("scontrol", "show", "job", jobs[0])
     assert "ArrayTaskThrottle=1" in slurm("scontrol", "show", "job", jobs[0])
     reply = cli(*flags)
-    assert "4 runs are already queued" in reply.err and "Submitted" not in reply.err
+    assert "4 runs already queued" in reply.err and "Submitted" not in reply.err
     for ours, theirs in zip(reply.json, local, strict=True):
         assert {**ours, "train_seconds": 0} == {**theirs, "train_seconds": 0}
     assert weights("on slurm") == weights("results")
@@ -175,7 +175,7 @@ def test_a_cancelled_job_is_a_named_failure(cli, cluster):
     slurm("scancel", job)
     assert watcher.wait(90) == 1
     assert f"Slurm job {job} ended first" in Path("results/report.md").read_text()
-    assert "Submitted 1 runs" in cli(*SWEEP, "--no-wait").err
+    assert "Submitted 1 run " in cli(*SWEEP, "--no-wait").err
 
 
 @pytest.mark.slurm
@@ -190,7 +190,7 @@ def test_force_discards_runs_only_if_slurm_takes_the_job(cli, cluster):
     before = weights("results")
     assert "partition" in cli(*SWEEP, "--force", "--partition", "absent", expect=2).err
     assert weights("results") == before != {}
-    assert "Submitted 1 runs" in cli(*SWEEP, "--force", "--no-wait").err
+    assert "Submitted 1 run " in cli(*SWEEP, "--force", "--no-wait").err
 
 
 def mount(monkeypatch, kind):
@@ -258,7 +258,7 @@ def test_a_hidden_partition_and_squeue_filters_hide_no_job(cli, cluster, monkeyp
     assert "secret" not in slurm("squeue") and len(queue()) == 1
     monkeypatch.setenv("SQUEUE_STATES", "RUNNING")
     assert [run["state"] for run in cli(*SWEEP, "--dry-run", "--json").json] == ["queued"]
-    assert "1 runs are already queued" in cli(*SWEEP, "--no-wait").err
+    assert "1 run already queued" in cli(*SWEEP, "--no-wait").err
 
 
 @pytest.mark.slurm
@@ -275,5 +275,5 @@ def test_text_and_children_train_on_the_nodes(cli, cluster):
     grid = [{"label": ["base"]}, {"train.init_from": ["base"]}]
     write_config(tiny(task={"name": "text", "path": "corpus.txt", "scored": 8}, grid=grid))
     reply = cli(*SWEEP, "--json")
-    assert "wait for their parents" in reply.err and len(weights("results")) == 2
+    assert "must wait for a sweep after the parents end" in reply.err and len(weights("results")) == 2
     assert all(row["bits_per_byte"] for row in reply.json)
