@@ -79,7 +79,9 @@ def write_report(sources: list[Path], out: Path, view: View, with_figures: bool)
         if with_figures:
             from posx.reports.render import html  # matplotlib takes most of a second to import
 
-            document.written += html.write(document, found, out)
+            page, figures = html.render(document, found)
+            document.written.append(outputs.write(out, "report.html", page))
+            document.written.append(outputs.write_set(out / "figures", figures))
         if document.look.tensorboard:
             with _forgiving("tensorboard", view.asked):
                 document.written.append(

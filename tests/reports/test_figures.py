@@ -6,10 +6,12 @@ import pytest
 from matplotlib.text import Text
 
 from posx import encodings
+from posx.config.identity import PLAIN, Variant
 from posx.reports.data.sources import read_sources
 from posx.reports.document import Document
 from posx.reports.plots import by_length, curves
 from posx.store.folders import RunFolder
+from posx.store.records import CurvePoint
 from tests.helpers import python
 from tests.reports.made_up import made_up_folder, made_up_rows
 
@@ -84,3 +86,38 @@ def test_the_users_matplotlib_set_up_changes_nothing_and_is_kept(
     variable, chosen = printed.splitlines()[-1].split(" ", 1)
     assert figure.read_bytes() == usual and variable == os.environ["MPLBACKEND"]
     assert chosen == backend or backend != "svg"
+
+
+def many_rows(count):
+    """Each third under a test-time method, which has dashes of its own."""
+    variants = [PLAIN, PLAIN, Variant(extend="ntk")]
+    return [
+        row
+        for n in range(count)
+        for row in made_up_rows([1, 0.5], {"encoding.base": 2 + n}, variants[n % 3])
+    ]
+
+
+@pytest.mark.slow
+def test_each_of_forty_training_curves_has_a_look_and_a_name_of_its_own():
+    rows = many_rows(40)
+    points = [CurvePoint.model_construct(step=step, loss=1 / step) for step in (1, 2)]
+    figure = curves.curve_figure(Document(rows).panels[0], {row.run_key: points for row in rows})
+    lines = figure.axes[0].lines
+    assert len({(line.get_color(), line.get_marker()) for line in lines}) == 40
+    assert len({(line.get_color(), str(line._unscaled_dash_pattern)) for line in lines}) == 40
+    figure.draw_without_rendering()
+    (legend,) = figure.legends
+    assert (
+        len(legend.texts) == 40
+        and figure.bbox.count_contains(legend.get_window_extent().corners()) == 4
+    )
+
+
+@pytest.mark.parametrize("count", [2, 9, 37])
+def test_a_figure_carries_the_note_on_an_encoding(count):
+    rows = [
+        row.model_copy(update={"note": "told where the separators are"}) for row in many_rows(count)
+    ]
+    figure = by_length.best_figure(Document(rows).panels[0], "exact_match")
+    assert "told where the separators are" in " ".join(figure.get_supxlabel().split())

@@ -1,12 +1,14 @@
 """Score against length: as lines, as small multiples, or as a heat map, by how many there are."""
 
 import math
+from collections.abc import Sequence
 from textwrap import fill
 from typing import Any
 
 import numpy as np
 
 from posx.config.identity import PLAIN
+from posx.reports import notes
 from posx.reports.analysis.series import Panel, Series
 from posx.reports.plots.style import (
     CHANCE,
@@ -47,7 +49,7 @@ def score_figure(panels: list[Panel], scores: list[str], intervals: bool = False
             _frame(axes, panel, score)
             axes.set_title(fill(panel.title, 40))
         row[0].set_ylabel(METRICS[score].title)
-    explain_marks(figure, members, intervals)
+    explain_marks(figure, panels, intervals)
     add_legend(figure, last=tuple(panel.chance_name(s) for panel in panels for s in scores))
     return figure
 
@@ -77,7 +79,7 @@ def small_multiples(panel: Panel, score: str, intervals: bool) -> Figure:
     figure.suptitle(fill(panel.title, 70), size=10)
     figure.supylabel(METRICS[score].title, size=9)
     more = f"Grey: the other rows. Dotted: {panel.chance_name(score)}. Shaded: training lengths."
-    explain_marks(figure, panel.series, intervals, more)
+    explain_marks(figure, [panel], intervals, more)
     return figure
 
 
@@ -119,23 +121,39 @@ def _plot(axes: Axes, series: Series, panel: Panel, score: str, style: Style, ba
     plot_points(axes, points, score, style, series.paper_label, bands)
 
 
-def _frame(axes: Axes, panel: Panel, score: str, most_ticks: int = 8) -> None:
+def chance_line(panel: Panel, score: str) -> dict[int, float]:
     # Where the plain test is absent, one line can stand for chance only if there is one test.
     test = panel.tests[0] if len(panel.tests) == 1 else PLAIN
-    if chance := {n: level for n, level in panel.chance(score, test).items() if level is not None}:
+    return {n: level for n, level in panel.chance(score, test).items() if level is not None}
+
+
+def _frame(axes: Axes, panel: Panel, score: str, most_ticks: int = 8) -> None:
+    if chance := chance_line(panel, score):
         axes.plot(list(chance), list(chance.values()), label=panel.chance_name(score), **CHANCE)
     log_lengths(axes, panel.lengths, panel.train_length, most_ticks)
     fit_to_bounds(axes, METRICS[score])
 
 
-def explain_marks(figure: Figure, members: list[Series], intervals: bool, more: str = "") -> None:
-    parts = []
+def explain_marks(figure: Figure, panels: list[Panel], intervals: bool, more: str = "") -> None:
+    members, parts = [series for panel in panels for series in panel.series], []
     if any(len(series.seeds) > 1 for series in members):
-        parts += ["Lines: the mean.", "Bands: 95% intervals." if intervals else "Dots: each seed."]
+        parts += [
+            "Lines: the mean.",
+            "Bands: 95% intervals." if intervals else "Dots: each seed.",
+        ]
     if any(series.unsolved_seeds for series in members):
         parts.append("Hollow: a seed did not learn the task.")
-    if text := " ".join([*parts, more]).strip():
-        figure.supxlabel(fill(text, int(19 * figure.get_figwidth())), size=7)
+    add_footnote(figure, panels, [*parts, more])
+
+
+def add_footnote(figure: Figure, panels: list[Panel], sentences: Sequence[str] = ()) -> None:
+    """With the tables' caveats, since a figure goes into a paper without its table."""
+    caveats = dict.fromkeys(line for panel in panels for line in notes.under_table(panel))
+    if text := fill(
+        " ".join(filter(None, [*sentences, *caveats])), int(17 * figure.get_figwidth())
+    ):
+        figure.supxlabel(text, size=7)
+        figure.set_figheight(figure.get_figheight() + 0.12 * text.count("\n"))
 
 
 def heat_maps(panels: list[Panel], scores: list[str]) -> Figure:
@@ -147,6 +165,8 @@ def heat_maps(panels: list[Panel], scores: list[str]) -> Figure:
     for row, score in zip(grid, scores, strict=True):
         for host, panel in zip(row, panels, strict=True):
             _draw_heat_map(host, panel, score)
+    unsolved = any(series.unsolved_seeds for panel in panels for series in panel.series)
+    add_footnote(figure, panels, [f"{notes.UNSOLVED} A seed did not learn the task."] * unsolved)
     return figure
 
 
@@ -189,5 +209,3 @@ def _draw_heat_map(host: Any, panel: Panel, score: str) -> None:
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     host.colorbar(image, label=f"mean {metric.title}", aspect=30)
-    if any(series.unsolved_seeds for series in panel.series):
-        host.supxlabel("† A seed did not learn the task.", size=7)

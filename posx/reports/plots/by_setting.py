@@ -70,7 +70,7 @@ def setting_figure(panels: list[Panel], key: str, score: str, intervals: bool) -
     at = "" if key == "train.length" else f", trained at {panels[0].train_length}"
     figure.suptitle(fill(task + at, 70), size=10)
     figure.supylabel(METRICS[score].title, size=9)
-    explain_marks(figure, members, intervals)
+    explain_marks(figure, panels, intervals)
     add_legend(figure)
     return figure
 

@@ -9,10 +9,11 @@ from textwrap import fill
 from posx.config.identity import PLAIN
 from posx.reports.analysis.series import Panel, Series
 from posx.reports.data.sources import Curves
-from posx.reports.plots.by_length import fit_to_bounds
+from posx.reports.plots.by_length import add_footnote, fit_to_bounds
 from posx.reports.plots.style import (
     Figure,
     NullLocator,
+    Style,
     add_legend,
     log_lengths,
     matplotlib,
@@ -23,18 +24,17 @@ from posx.tasks.metrics import LOSS, METRICS
 
 _PLOTS_ACROSS = 4
 _MOST_PLOTS = 32
-_LINE_KEYS = ("color", "linestyle", "zorder")
 
 
 def curve_figure(panel: Panel, curves: Curves[CurvePoint]) -> Figure | None:
     figure = Figure((5.2, 3.1), layout="constrained")
     axes, styles = figure.subplots(), series_styles(panel.series)
     for series, runs in _trainings(panel, curves):
-        style = {key: styles[series.label][key] for key in _LINE_KEYS}
+        style = _curve_style(styles[series.label])
         label = replace(series, variant=PLAIN).paper_label
         for points in runs:
             steps, losses = [p.step for p in points], [p.loss for p in points]
-            axes.plot(steps, losses, label=label, linewidth=0.9, alpha=0.85, **style)
+            axes.plot(steps, losses, label=label, alpha=0.85, **{**style, "linewidth": 0.9})
     if not axes.lines:
         return None
     axes.set(yscale="log", xlabel="step", ylabel="training loss (a line for each seed)")
@@ -44,6 +44,7 @@ def curve_figure(panel: Panel, curves: Curves[CurvePoint]) -> Figure | None:
     else:
         axes.set_yscale("linear")
     axes.set_title(fill(panel.title, 48))
+    add_footnote(figure, [panel])
     add_legend(figure)
     return figure
 
@@ -59,13 +60,14 @@ def position_figure(panel: Panel, curves: Curves[tuple[float, float]]) -> Figure
         alike = [points for points in runs if len(points) == max(map(len, runs))]
         places = [fmean(place for place, _ in seeds) for seeds in zip(*alike, strict=True)]
         losses = [fmean(x for _, x in seeds) / metric.unit for seeds in zip(*alike, strict=True)]
-        style = {key: styles[series.label][key] for key in (*_LINE_KEYS, "linewidth")}
+        style = _curve_style(styles[series.label])
         axes.plot(places, losses, label=replace(series, variant=PLAIN).paper_label, **style)
         last = max(last, places[-1])
     ticks = sorted({panel.train_length, *(4**n for n in range(1 + math.ceil(math.log(last, 4))))})
     log_lengths(axes, ticks, panel.train_length)
     axes.set(xlabel="position (tokens of context)", ylabel=metric.title, xlim=(0.8, 1.15 * last))
     axes.set_title(fill(panel.title, 48))
+    add_footnote(figure, [panel])
     add_legend(figure)
     return figure
 
@@ -98,8 +100,14 @@ def step_figure(panel: Panel, score: str, curves: Curves[ValidationPoint]) -> Fi
     some = f" (the first {len(shown)} of {len(trainings)})" if len(shown) < len(trainings) else ""
     figure.suptitle(fill(f"{panel.title}: validation, a line for each seed{some}", 70), size=10)
     figure.supylabel(METRICS[score].title, size=9)
+    add_footnote(figure, [panel])
     add_legend(figure)
     return figure
+
+
+def _curve_style(style: Style) -> Style:
+    """A few marks along the line, which tell it from others in grey print too."""
+    return {**style, "markersize": 3.5, "markevery": 0.2}
 
 
 def _trainings(panel: Panel, curves: Curves) -> list[tuple[Series, list[list]]]:

@@ -8,7 +8,6 @@ from posx.reports.analysis.series import Panel
 from posx.reports.data.sources import Sources
 from posx.reports.document import Document
 from posx.reports.plots import by_length, by_setting, curves
-from posx.reports.plots.by_length import heat_maps
 from posx.reports.plots.style import Figure, styled
 from posx.reports.text import file_stem
 from posx.store.folders import RunFolder
@@ -43,7 +42,7 @@ def _drawings(document: Document, sources: Sources) -> Iterator[tuple[str, Drawi
         for score in panel.metrics:
             yield score, Drawing(by_length.best_figure(panel, score, bands), panel, score)
             if len(panel.series) > by_length.MOST_LINES:
-                yield f"{score}_heat_map", Drawing(heat_maps([panel], [score]), panel, score)
+                yield f"{score}_heat_map", Drawing(by_length.heat_maps([panel], [score]), panel)
             if figure := curves.step_figure(panel, score, validation):
                 yield f"{score}_by_step", Drawing(figure, panel, score, "Scores during training")
         if figure := curves.position_figure(panel, positions):
@@ -53,24 +52,19 @@ def _drawings(document: Document, sources: Sources) -> Iterator[tuple[str, Drawi
     if document.look.x:
         yield from _against_setting(document, document.look.x)
     if 1 < len(panels) <= _MOST_IN_OVERVIEW and len({tuple(p.metrics) for p in panels}) == 1:
-        if (
-            len({series.label for panel in panels for series in panel.series})
-            > by_length.MOST_LINES
-        ):
-            yield "overview", Drawing(heat_maps(panels, panels[0].metrics))
+        labels = {series.label for panel in panels for series in panel.series}
+        if len(labels) > by_length.MOST_LINES:
+            yield "overview", Drawing(by_length.heat_maps(panels, panels[0].metrics))
         else:
             yield "overview", Drawing(by_length.score_figure(panels, panels[0].metrics, bands))
 
 
 def _against_setting(document: Document, key: str) -> Iterator[tuple[str, Drawing]]:
-    drawn = False
+    name, drawn = file_stem(key).replace(".", "_").replace("-", "_"), False
     for panels in by_setting.by_task(document.panels, key):
         for score in panels[0].metrics:
             if figure := by_setting.setting_figure(panels, key, score, document.look.intervals):
-                kind, drawn = (
-                    f"{score}_by_{file_stem(key).replace('.', '_').replace('-', '_')}",
-                    True,
-                )
-                yield kind, Drawing(figure, panels[0], score, f"Against {key}")
+                drawn = True
+                yield f"{score}_by_{name}", Drawing(figure, panels[0], score, f"Against {key}")
     if not drawn:
         warn(f"--x {key}: no runs differ in this setting alone, so there is nothing to draw")

@@ -8,6 +8,8 @@ import math
 import os
 import sys
 import textwrap
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,7 +42,10 @@ _start_matplotlib()
 import matplotlib  # noqa: E402
 from matplotlib.axes import Axes  # noqa: E402
 from matplotlib.figure import Figure  # noqa: E402
+from matplotlib.markers import MarkerStyle  # noqa: E402
 from matplotlib.ticker import NullLocator  # noqa: E402
+
+Style = dict[str, Any]
 
 _STYLE: Any = {
     # Over matplotlib's own defaults, so that a matplotlibrc or a notebook's theme changes nothing.
@@ -57,22 +62,38 @@ COLOURS = [
     *("#E69F00", "#56B4E9", "#009E73", "#CC79A7", "#0072B2", "#D55E00", "#777777"),
     *("#332288", "#999933", "#882255", "#44AA99", "#CC6677", "#117733", "#AA4499"),
 ]
+CHANCE: Style = {"color": "0.45", "linestyle": ":", "linewidth": 1, "zorder": 1}
+_OWN_COLOURS = ["black", "#882255", "#332288"]
+_MARKERS = "osD^vPX<>*d"  # no pentagon or hexagon, which read as circles
+_DASHES = [(), (4, 1.6), (6, 1.5, 1, 1.5), (5, 1, 1, 1, 1, 1)]
+_LEGEND_ROWS = 30
 
 # Afterwards matplotlib's settings are as the user had them.
 styled = matplotlib.rc_context(_STYLE)
 
 
 @styled
-def save(figure: Figure, stem: Path) -> bytes:
-    """Writes the PNG and the PDF, and returns the PNG."""
+def export(figure: Figure) -> dict[str, bytes]:
+    """As a PDF and a PNG, by suffix."""
     contents = {}
     for kind, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
         buffer = io.BytesIO()
         figure.savefig(buffer, format=kind, dpi=160, metadata=metadata)
         contents[kind] = buffer.getvalue()
-        files.write_atomically(stem.with_name(f"{stem.name}.{kind}"), contents[kind])
         figure.set_layout_engine("none")  # laid out once is enough, and it is most of the time
-    return contents["png"]
+    return contents
+
+
+def save(figure: Figure, stem: Path) -> None:
+    for kind, content in export(figure).items():
+        files.write_atomically(stem.with_name(f"{stem.name}.{kind}"), content)
+
+
+def outline(marker: str, size: float) -> str:
+    """A marker as an SVG path, so that the page's charts match the figures."""
+    shape = MarkerStyle(marker)
+    corners = shape.get_path().to_polygons(shape.get_transform().frozen().scale(size, -size))[0]
+    return f"M{' '.join(f'{x:.1f},{y:.1f}' for x, y in corners)}Z"
 
 
 def log_lengths(axes: Axes, lengths: list[int], train_length: int, most_ticks: int = 8) -> None:
@@ -95,41 +116,45 @@ def spaced_ticks(values: list[Any], least_gap: float, first: Any = None) -> list
     return sorted(kept)
 
 
-Style = dict[str, Any]
-
-# Their number shares no factor with that of the colours, so each pairing comes before any repeats.
-_MARKERS = "osD^vPXph<>*d"
-_DASHES: list[Any] = ["-", "--", "-.", (0, (5, 1, 1, 1, 1, 1))]
-_OWN_COLOURS = ["black", "#882255", "#332288"]
-_MOST_IN_LEGEND = 30
-CHANCE: Style = {"color": "0.45", "linestyle": ":", "linewidth": 1, "zorder": 1}
-
-
 def series_styles(members: list[Series]) -> dict[str, Style]:
-    """By label. An encoding keeps its colour in every figure, and no two rows share one in few."""
+    """By label. Rows that must share a colour differ in both marker and dashes."""
     distinct = list({series.label: series for series in members}.values())
-    usual = {name: index for index, name in enumerate(ENCODINGS)}
-    own = [series for series in distinct if series.stands_out]
-    colours = {series.label: colour for series, colour in zip(own, _OWN_COLOURS, strict=False)}
-    for series in distinct:
-        index = usual.get(series.encoding, len(COLOURS))
-        if index < len(COLOURS) and COLOURS[index] not in colours.values():
-            colours.setdefault(series.label, COLOURS[index])
-    free = [colour for colour in COLOURS if colour not in colours.values()]
-    styles = {}
+    styles: dict[str, Style] = {}
+    colours = _colours(distinct)
     for place, series in enumerate(distinct):
-        if series.label not in colours:
-            colours[series.label] = free.pop(0) if free else COLOURS[place % len(COLOURS)]
+        alike = [other for other in styles.values() if other["color"] == colours[series.label]]
+        dashes = [(0, pattern) for pattern in _DASHES]
         styles[series.label] = {
             "color": colours[series.label],
-            "marker": _MARKERS[place % len(_MARKERS)],
-            "linestyle": _DASHES[(bool(series.variant.extend) + place // len(COLOURS)) % 4],
+            "marker": _rarest(_MARKERS, (other["marker"] for other in alike), place),
+            "linestyle": _rarest(
+                dashes, (other["linestyle"] for other in alike), bool(series.variant.extend)
+            ),
             "linewidth": 2.4 if series.stands_out else 1.2,
             # Later marks are smaller, so that equal scores don't hide each other.
             "markersize": 6.5 - 3 * place / len(distinct),
             "zorder": 4 if series.stands_out else 2,
         }
     return styles
+
+
+def _colours(members: list[Series]) -> dict[str, str]:
+    """An encoding keeps its colour in every figure, and none is shared while another is free."""
+    own = [series for series in members if series.stands_out]
+    colours = {series.label: colour for series, colour in zip(own, _OWN_COLOURS, strict=False)}
+    usual = dict(zip(ENCODINGS, COLOURS, strict=False))
+    for series in members:
+        if series.encoding in usual and usual[series.encoding] not in colours.values():
+            colours.setdefault(series.label, usual[series.encoding])
+    for series in members:
+        colours.setdefault(series.label, _rarest(COLOURS, colours.values()))
+    return colours
+
+
+def _rarest(options: Sequence[Any], used: Iterable[Any], start: int = 0) -> Any:
+    """The first of the least used, counting round from `start`."""
+    counts, start = Counter(used), start % len(options)
+    return min([*options[start:], *options[:start]], key=counts.__getitem__)
 
 
 def add_legend(figure: Figure, last: tuple[str, ...] = ()) -> None:
@@ -139,12 +164,21 @@ def add_legend(figure: Figure, last: tuple[str, ...] = ()) -> None:
     labels = dict.fromkeys(str(artist.get_label()) for artist in artists)
     shown = [label for label in labels if label and not label.startswith("_child")]
     shown.sort(key=lambda label: label in (*last, "training lengths"))
-    if not shown or len(shown) > _MOST_IN_LEGEND:
+    if not shown or len(shown) > len(COLOURS) * len(_DASHES):  # more can't be told apart
         return
-    texts = [textwrap.fill(label, 30) for label in shown]
-    lines = sum(text.count("\n") + 1.3 for text in texts)
+    texts, columns = (
+        [textwrap.fill(label, 30) for label in shown],
+        math.ceil(len(shown) / _LEGEND_ROWS),
+    )
+    rows = math.ceil(len(texts) / columns)
+    lines = max(
+        sum(text.count("\n") + 1.3 for text in texts[first : first + rows])
+        for first in range(0, len(texts), rows)
+    )
     width, height = figure.get_size_inches()
-    longest = max(len(line) for text in texts for line in text.splitlines())
-    figure.set_size_inches(width + max(0, longest - 16) * 0.06, max(height, 0.135 * lines + 0.5))
+    across = 0.06 * max(16, *(len(line) for text in texts for line in text.splitlines())) + 0.7
+    figure.set_size_inches(width + columns * across - 1.66, max(height, 0.135 * lines + 0.5))
     handles = [entries[label] for label in shown]
-    figure.legend(handles, texts, loc="outside right center", fontsize=8, handlelength=2.6)
+    figure.legend(
+        handles, texts, loc="outside right center", ncols=columns, fontsize=8, handlelength=3.4
+    )

@@ -1,137 +1,163 @@
-"""The figures, and report.html, which holds them and the tables in one file."""
+"""report.html: the tables and figures in one file that works offline. page.js draws its charts."""
 
 import base64
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import jinja2
 
-from posx.reports import outputs, tables
-from posx.reports.analysis.series import Panel
+from posx.reports import notes, tables
+from posx.reports.analysis.comparison import difference, pairings
+from posx.reports.analysis.series import Panel, Series
 from posx.reports.data.sources import Sources
 from posx.reports.document import Document
 from posx.reports.plots import style
-from posx.reports.plots.figures import draw
-from posx.reports.plots.style import series_styles, spaced_ticks
-from posx.reports.tables import number, rounded_outwards, unsolved_flag
-from posx.store import files
+from posx.reports.plots.by_length import chance_line
+from posx.reports.plots.figures import Drawing, draw
+from posx.reports.text import counted
 from posx.tasks.metrics import METRICS
 
-_KINDS = ("png", "pdf")
-LEFT, RIGHT, TOP, BOTTOM = 60, 700, 12, 300
+_MOST_NAMED = 5
+_PIXELS_PER_POINT = 1.6
+_CHANCE = {"colour": "#888", "width": 1.5, "dashes": "2 3", "marker": style.outline("o", 2)}
 
 
-class _Gallery:
-    """The figures folder. index.txt lists posx's own, since the user may keep theirs here too."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.stems: list[str] = []
-        index = outputs.own_path(folder, "index.txt")
-        self.earlier = set(files.read_bytes(index).decode().split()) if index.exists() else set()
-
-    def add(self, figure: style.Figure, stem: str) -> str:
-        """Returns the PNG in base 64."""
-        path = wanted = self.folder / stem
-        while not self._may_replace(path.name):
-            path = outputs.renamed(path)
-        if path != wanted and path.name not in self.earlier:
-            outputs.warn_of_kept(wanted, path)
-        self.stems.append(path.name)
-        return base64.b64encode(style.save(figure, path)).decode()
-
-    def remove_outdated(self) -> None:
-        for stem in self.earlier - set(self.stems):
-            for kind in _KINDS:
-                with files.writing(self.folder):
-                    (self.folder / f"{stem}.{kind}").unlink(missing_ok=True)
-        outputs.write(self.folder, "index.txt", "".join(f"{stem}\n" for stem in self.stems))
-
-    def _may_replace(self, stem: str) -> bool:
-        png, pdf = (self.folder / f"{stem}.{kind}" for kind in _KINDS)
-        if stem in self.stems:
-            return False
-        if stem in self.earlier or not (png.exists() or pdf.exists()):
-            return True
-        # A published folder has no index. Unlike most, posx's PDFs carry no date.
-        content = files.read_bytes(pdf) if pdf.is_file() else b""
-        return b"(Matplotlib" in content and b"/CreationDate" not in content
+def render(document: Document, sources: Sources) -> tuple[str, dict[str, bytes]]:
+    """The page, and the figures' files by name."""
+    figures, images = {}, []
+    for stem, drawing in draw(document, sources).items():
+        figures |= {f"{stem}.{kind}": file for kind, file in style.export(drawing.figure).items()}
+        if drawing.heading:
+            images.append((drawing, base64.b64encode(figures[f"{stem}.png"]).decode()))
+    return page(document, images), figures
 
 
-def write(document: Document, sources: Sources, out: Path) -> list[Path]:
-    gallery = _Gallery(out / "figures")
-    drawings = draw(document, sources)
-    images = [(drawing, gallery.add(drawing.figure, stem)) for stem, drawing in drawings.items()]
-    gallery.remove_outdated()
-
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    html = template.render(
-        document=document,
-        metrics=METRICS,
-        images=[(drawing, png) for drawing, png in images if drawing.heading],
-        tables=tables,
-        Chart=Chart,
+def page(document: Document, images: Sequence[tuple[Drawing, str]] = ()) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
     )
-    return [outputs.write(out, "report.html", html), gallery.folder]
+    return environment.get_template("page.html").render(
+        document=document,
+        images=images,
+        metrics=METRICS,
+        tables=tables,
+        summary=_summary,
+        caption=_caption,
+        chart=_chart,
+    )
 
 
-@dataclass(frozen=True)
-class Line:
-    label: str
-    colour: str
-    width: float
-    dashed: bool
-    points: list[tuple[float, float, str]]  # x, y, and what it reads
+def _summary(panel: Panel, baseline: str | None) -> str:
+    """The answer for one task, in its first score."""
+    score = panel.metrics[0]
+    parts = [notes.overview(panel).removeprefix(f"{panel.title}: ")]
+    if not METRICS[score].higher_is_better:
+        parts.append(_lowest_loss(panel, score))
+    if baseline:
+        parts.append(_against_baseline(panel, score, baseline))
+    return " ".join(filter(None, parts))
 
 
-class Chart:
-    left, right, top, bottom = LEFT, RIGHT, TOP, BOTTOM
+def _lowest_loss(panel: Panel, score: str) -> str:
+    """Reach alone would rank a model that is evenly poor with one that is evenly good."""
+    rivals = {s: s.means(score) for s in panel.series if s.variant.test == panel.tests[0]}
+    if not (length := max((n for means in rivals.values() for n in means), default=0)):
+        return ""
+    means = {series: own[length] for series, own in rivals.items() if length in own}
+    lowest, metric = min(means.values()), METRICS[score]
+    best = _named([series for series, mean in means.items() if mean == lowest])
+    level = chance_line(panel, score).get(length)
+    beside = "" if level is None else f", against {level:.3f} for {panel.chance_name(score)}"
+    return (
+        f"Lower is better, and at {length} the lowest mean is "
+        f"{tables.number(lowest, metric)} ({best}){beside}."
+    )
 
-    def __init__(self, panel: Panel, score: str) -> None:
-        self.panel, self.score, self.metric = panel, score, METRICS[score]
-        self.low, self.high = panel.lengths[0] / 1.2, panel.lengths[-1] * 1.1
-        self.chance = {
-            n: v for n, v in panel.chance(score, panel.tests[0]).items() if v is not None
-        }
-        values = [v for series in panel.series for v in series.means(score).values()]
-        most = self.metric.bounds[1]
-        self.most = (
-            most if math.isfinite(most) else math.ceil(max([1, *values, *self.chance.values()]))
+
+def _against_baseline(panel: Panel, score: str, name: str) -> str:
+    """At the longest length that tells any row from its baseline, since later all may fail."""
+    pairs = [(series, baseline) for series, baseline in pairings(panel, name) if baseline]
+    for length in reversed(panel.lengths):
+        gaps = {series: difference(series, baseline, score, length) for series, baseline in pairs}
+        parts = [
+            f"{verdict.capitalize()} than {name} at {length}: {_named(found)}."
+            for verdict in ("better", "worse")
+            if (found := [series for series, gap in gaps.items() if gap and gap.verdict == verdict])
+        ]
+        if parts:
+            return " ".join(parts)
+    return f"No row is clearly better or worse than {name}." if pairs else ""
+
+
+def _named(members: list[Series]) -> str:
+    labels = [series.label + tables.unsolved_flag(series) for series in members]
+    rest = len(labels) - _MOST_NAMED
+    return "; ".join(labels[:_MOST_NAMED]) + (f" and {counted(rest, 'other')}" if rest > 0 else "")
+
+
+def _caption(panel: Panel, intervals: bool) -> str:
+    parts = ["Marks: the mean over seeds.", "Shaded: training lengths."]
+    if intervals:
+        parts.append("Bands: 95% intervals.")
+    if any(series.unsolved_seeds for series in panel.series):
+        parts.append(f"Hollow, and {notes.UNSOLVED}: a seed did not learn the task.")
+    return " ".join([*parts, *notes.under_table(panel)])
+
+
+def _chart(panel: Panel, score: str, intervals: bool) -> dict[str, Any]:
+    metric, styles = METRICS[score], style.series_styles(panel.series)
+
+    def merit(series: Series) -> tuple[bool, float]:
+        return series.stands_out, metric.gain(fmean(series.means(score).values() or [0]), 0)
+
+    # Better rows lie on top, and their marks are smaller, so that those beneath still show.
+    layers = {series: layer for layer, series in enumerate(sorted(panel.series, key=merit))}
+    lines = []
+    for series in panel.series:
+        own, label = styles[series.label], series.label + tables.unsolved_flag(series)
+        size = _PIXELS_PER_POINT * (6.5 - 2 * layers[series] / len(layers))
+        lines.append(
+            {
+                "label": label,
+                "colour": "var(--ink)" if own["color"] == "black" else own["color"],
+                "width": _PIXELS_PER_POINT * own["linewidth"],
+                "dashes": " ".join(f"{2 * dash:g}" for dash in own["linestyle"][1]),
+                "marker": style.outline(own["marker"], size),
+                "hollow": bool(series.unsolved_seeds),
+                "layer": layers[series],
+                "points": _points(series, label, score, intervals),
+            }
         )
+    name = panel.chance_name(score)
+    if levels := [
+        {"length": length, "mean": level, "text": f"{name} at {length}: {level:.3f}"}
+        for length, level in chance_line(panel, score).items()
+    ]:
+        lines.append({**_CHANCE, "label": name, "layer": -1, "points": levels})
+    low, high = panel.lengths[0] / 1.2, panel.lengths[-1] * 1.1
+    return {
+        "lines": lines,
+        "lengths": (low, high),
+        "trained": panel.train_length,
+        "ticks": style.spaced_ticks(panel.lengths, math.log(high / low) / 8, panel.train_length),
+        "bounds": metric.bounds if math.isfinite(metric.bounds[1]) else None,
+    }
 
-    def x(self, length: float) -> float:
-        share = math.log(length / self.low) / math.log(self.high / self.low)
-        return round(LEFT + share * (RIGHT - LEFT), 1)
 
-    def y(self, value: float) -> float:
-        return round(BOTTOM - 8 - value / self.most * (BOTTOM - TOP - 8), 1)
-
-    @property
-    def length_ticks(self) -> list[int]:
-        gap = math.log(self.high / self.low) / 14
-        return spaced_ticks(self.panel.lengths, gap, self.panel.train_length)
-
-    @property
-    def score_ticks(self) -> list[float]:
-        return [self.most * quarter / 4 for quarter in range(5)]
-
-    @property
-    def lines(self) -> list[Line]:
-        styles, lines = series_styles(self.panel.series), []
-        for series in self.panel.series:
-            label, style, points = series.label + unsolved_flag(series), styles[series.label], []
-            for length in self.panel.lengths:
-                if found := series.estimate(self.score, length):
-                    text = f"{label} at {length}: {number(found.mean, self.metric)}"
-                    if found.low is not None and found.high is not None:
-                        text += " [{:.2f}, {:.2f}]".format(
-                            *rounded_outwards((found.low, found.high))
-                        )
-                    points.append((self.x(length), self.y(found.mean), text))
-            dashed = style["linestyle"] != "-"
-            lines.append(Line(label, style["color"], 1.5 * style["linewidth"], dashed, points))
-        name = self.panel.chance_name(self.score)
-        levels = [(self.x(n), self.y(v), f"{name} at {n}: {v:.3f}") for n, v in self.chance.items()]
-        return [*lines, Line(name, "#888", 1, True, levels)] if levels else lines
+def _points(series: Series, label: str, score: str, intervals: bool) -> list[dict[str, Any]]:
+    points = []
+    for length in sorted(series.counted):
+        if found := series.estimate(score, length):
+            band = None if found.low is None or found.high is None else (found.low, found.high)
+            cell = tables.Cell(tables.number(found.mean, METRICS[score]), band)
+            text = f"{label} at {length}: {cell.text} {tables.interval_text(cell)}".rstrip()
+            drawn = band if intervals else None
+            points.append({"length": length, "mean": found.mean, "band": drawn, "text": text})
+    return points
