@@ -48,7 +48,7 @@ def test_score_is_drawn_against_step_only_where_there_are_points(cli):
         "copy-64-exact_match_by_step.png",
         "copy-64-token_accuracy_by_step.png",
     }
-    assert Path("results/report.html").read_text().count("Scores during training") == 2
+    assert Path("results/report.html").read_text().count("<h3>Scores during training") == 2
 
 
 @pytest.mark.filterwarnings("ignore:.*different weights")
