@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from posx.config.identity import ScoreRequest, score_revision
 from posx.config.resolve import Config
@@ -18,15 +18,20 @@ from posx.encodings.methods import extend
 from posx.errors import PosxError
 from posx.model.attention.context import attention_context
 from posx.model.build import seeded
+from posx.model.pretrained.attention import WithEncoding, own_encoding
+from posx.model.pretrained.model import PretrainedModel
+from posx.model.pretrained.tokens import TokenizedText
 from posx.model.transformer import Transformer
 from posx.store.records import Score
 from posx.tasks import checked
 from posx.tasks.base import UNSCORED, Task
 from posx.tasks.metrics import EXACT_MATCH, METRICS
+from posx.tasks.streams import Stream
 from posx.training.batches import Batch, Split, held_out_batch, testing
 
 # Takes tokens [B, T], with the keywords `positions` and `last`, and gives logits [B, last, vocab].
 Forward = Callable[..., Tensor]
+Model = Transformer | PretrainedModel
 _HOPELESS = 1e-3
 Progress = Callable[[float], None]  # gets the number of examples done so far
 
@@ -55,6 +60,7 @@ class Tally:
     # Only with fixed targets.
     example_losses: tuple[float, ...] = ()
     by_position: Any = 0  # [2, T]: the total loss at each position, and the targets there
+    bytes: int = 0  # that the targets spell, where a token is not one byte
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(**{key: value + getattr(other, key) for key, value in vars(self).items()})
@@ -73,7 +79,7 @@ class Tally:
 
     @property
     def loss(self) -> float:
-        return self.total_loss / self.tokens
+        return self.total_loss / (self.bytes or self.tokens)
 
     @property
     def collapsed(self) -> bool:
@@ -131,9 +137,9 @@ class HeldOut:
     split: Split
     length: int
 
-    def measure(self, model: Transformer, examples: range, progress: Progress) -> Tally:
+    def measure(self, model: nn.Module, examples: range, progress: Progress) -> Tally:
         """If a GPU runs out of memory, this goes on with half of the examples and of the pairs."""
-        device, chance = model.head.weight.device, checked.chance(self.task, self.length)
+        device, chance = next(model.parameters()).device, checked.chance(self.task, self.length)
         activations = _CPU_ACTIVATIONS if device.type == "cpu" else _GPU_ACTIVATIONS
         width = max(self.config.model.width, self.task.vocab_size // 4)
         batch_size, share = max(1, activations // (self.length * width)), 1.0
@@ -155,13 +161,28 @@ class HeldOut:
                     attention_context(share=share, on_block=on_block),
                 ):
                     found = tally(model, [batch.to(device)], chance, self.task.fixed_targets)
-                total += replace(found, baseline_loss=baseline_loss(self.task, batch))
+                total += self._with_baseline(found, batch, left[0])
             except torch.OutOfMemoryError:
                 if count == 1 and share < _SMALLEST_SHARE:
                     raise
                 batch_size, share = max(1, count // 2), share / 2
             progress(examples.start + total.examples)
         return total
+
+    def _with_baseline(self, found: Tally, batch: Batch, first: int) -> Tally:
+        """Through a tokenizer, every loss is for a byte, so that models can be compared."""
+        if not isinstance(self.task, TokenizedText):
+            return replace(found, baseline_loss=baseline_loss(self.task, batch))
+        spelled = self.task.scored_bytes(Stream(*self.split, count=found.examples, first=first))
+        sizes = np.array([len(row) - 1 for row in spelled])
+        losses = found.example_losses * (batch.targets != UNSCORED).sum(1).numpy() / sizes
+        return replace(
+            found,
+            bytes=int(sizes.sum()),
+            baseline_loss=sum(self.task.text.baseline_loss(r[:-1], r[1:]).sum() for r in spelled),
+            example_losses=tuple(losses),
+            by_position=0,  # the other positions' logits are never computed
+        )
 
 
 def baseline_loss(task: Task, batch: Batch) -> float:
@@ -177,7 +198,7 @@ def baseline_loss(task: Task, batch: Batch) -> float:
 def mean_baseline_loss(task: Task, length: int, found: Tally) -> float | None:
     """A task that is judged by a loss and has no simple model must beat a guess."""
     if math.isfinite(found.baseline_loss):
-        return found.baseline_loss / found.tokens
+        return found.baseline_loss / (found.bytes or found.tokens)
     if METRICS[task.report_metrics[0]].learned_at is not None:
         return None
     return -math.log(max(checked.chance(task, length), 1 / task.vocab_size))
@@ -194,20 +215,50 @@ def rounds(config: Config, request: ScoreRequest) -> list[range]:
     return [range(first), range(first, most)]
 
 
-def score(model: Transformer, config: Config, request: ScoreRequest, progress: Progress) -> Score:
-    task, plain = config.build_task(request.task), model
-    if request.extend:
-        plugin, model = config.eval.methods.get(request.extend), deepcopy(model)
-        method = plugin.load(Encoding) if plugin else request.extend
-        model.encoding = extend(model.encoding, method, request.length, config.longest_trained)
-    test = HeldOut(config, task, testing(request.seed), request.length)
+def with_method(model: Model, config: Config, method: str, length: int) -> nn.Module:
+    """The model under one of the config's test-time methods. It is itself left as it was."""
+    plugin, trained = config.eval.methods.get(method), config.longest_trained
+    how = plugin.load(Encoding) if plugin else method
+    if isinstance(model, PretrainedModel):
+        own = own_encoding(model, trained, config.sizes.separators)
+        return WithEncoding(model, extend(own, how, length, trained))
+    changed = deepcopy(model)
+    changed.encoding = extend(changed.encoding, how, length, trained)
+    return changed
+
+
+def score(
+    plain: Model,
+    config: Config,
+    request: ScoreRequest,
+    progress: Progress,
+    seen: dict[ScoreRequest, Tally] | None = None,
+) -> Score:
+    """`seen` keeps this model's tallies from one call to the next, where they can be used again."""
+    task, seen, marks = config.build_task(request.task), {} if seen is None else seen, 0
+    if isinstance(plain, PretrainedModel):
+        task, marks = plain.in_its_tokens(task), len(plain.prefix)
+    model = with_method(plain, config, request.extend, request.length) if request.extend else plain
+    test = HeldOut(config, task, testing(request.seed), request.length - marks)
     found = Tally()
     for examples in rounds(config, request):
         found += test.measure(model, examples, progress)
-        if found.collapsed and task.report_metrics[0] == EXACT_MATCH.key:
+        judged = task.report_metrics[0] == EXACT_MATCH.key and isinstance(plain, Transformer)
+        if found.collapsed and judged:
             break
-    exact_chance = checked.exact_chance(task, request.length)
-    baseline = mean_baseline_loss(task, request.length, found)
+    details: dict[str, Any] = {}
+    if task.fixed_targets and found.finite:
+        seen[request] = found
+        details["loss_by_position"] = None if found.bytes else _binned(found)
+        if request.length > config.longest_trained and found.examples > 1:
+            # Flat does not mean used, so the same targets are scored on a context cut short.
+            short = replace(request, length=config.longest_trained, extend=None)
+            if short not in seen:
+                cut = replace(test, length=short.length - marks)
+                seen[short] = cut.measure(plain, range(found.examples), lambda _: None)
+            details |= _context_gain(seen[short], found)
+    exact_chance = checked.exact_chance(task, test.length)
+    baseline = mean_baseline_loss(task, test.length, found)
     broken = f"some logits are NaN or infinite at length {request.length}"
     return Score(
         run=config.name,
@@ -216,29 +267,20 @@ def score(model: Transformer, config: Config, request: ScoreRequest, progress: P
         status="ok" if found.finite else "nonfinite",
         reason=None if found.finite else broken,
         **(found.scores if found.finite else {}),
-        chance=checked.chance(task, request.length),
+        chance=checked.chance(task, test.length),
         exact_chance=found.exact_guesses / found.examples if exact_chance is None else exact_chance,
-        device=model.head.weight.device.type,
+        device=next(model.parameters()).device.type,
         revision=score_revision(),
         baseline=task.baseline_name if math.isfinite(found.baseline_loss) else None,
         baseline_loss=baseline,
-        **(_use_of_context(plain, test, found) if task.fixed_targets and found.finite else {}),
+        **details,
     )
 
 
-def _use_of_context(plain: Transformer, test: HeldOut, found: Tally) -> dict[str, Any]:
-    """Flat does not mean used, so the same targets are scored again on a context cut short."""
-    trained, details = test.config.longest_trained, {"loss_by_position": _binned(found)}
-    if test.length <= trained or found.examples < 2:
-        return details
-    cut = replace(test, length=trained).measure(plain, range(found.examples), lambda _: None)
-    gains = np.subtract(cut.example_losses, found.example_losses)
+def _context_gain(cut: Tally, whole: Tally) -> dict[str, float]:
+    gains = np.subtract(cut.example_losses, whole.example_losses)
     error = gains.std(ddof=1) / math.sqrt(len(gains))
-    return (
-        {**details, "context_gain": gains.mean(), "context_gain_error": error}
-        if cut.finite
-        else details
-    )
+    return {"context_gain": gains.mean(), "context_gain_error": error} if cut.finite else {}
 
 
 def _binned(found: Tally) -> list[tuple[float, float]]:

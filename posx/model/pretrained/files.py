@@ -1,0 +1,204 @@
+"""Finding, downloading, hashing and loading a model. No pickle or remote code is ever loaded."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from posx import devices
+from posx.config.pretrained import KEY, ModelCard
+from posx.errors import FileError, InputError, PosxError
+
+_WEIGHTS = "model*.safetensors"
+# All that decides a score, and all that is downloaded.
+_FILES = [
+    *(_WEIGHTS, "model.safetensors.index.json", "config.json"),
+    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json"),
+]
+_SAFELY = {"trust_remote_code": False, "local_files_only": True}
+
+
+def describe(name: str | Path) -> ModelCard:
+    """A Path is a folder, and text is a name on the hub. Downloads what is missing."""
+    with _loading(name) as transformers:
+        folder, revision = Path(name), None
+        if isinstance(name, str):
+            from huggingface_hub import hf_hub_download
+
+            folder = Path(hf_hub_download(name, "config.json")).parent
+            revision = folder.name
+        config = _read_config(transformers, folder, name)
+        with torch.device("meta"):
+            outline = transformers.AutoModelForCausalLM.from_config(
+                config, trust_remote_code=False, attn_implementation="eager"
+            )
+        parameters = sum(parameter.numel() for parameter in outline.parameters())
+        if revision:
+            if not any(folder.glob(_WEIGHTS)):
+                _refuse_hopeless_download(name, parameters)
+            _download(str(name), revision)
+        config, embedding = config.get_text_config(), outline.get_input_embeddings()
+        length = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
+        return ModelCard(
+            name=str(name),
+            revision=revision,
+            hash=_hash(folder, name),
+            parameters=parameters,
+            vocab_size=embedding.num_embeddings,
+            layers=config.num_hidden_layers,
+            width=embedding.embedding_dim,
+            heads=getattr(config, "num_attention_heads", 1),
+            length=length,
+            has_position_table=bool(length) and _has_table(outline, length),
+            rope=hasattr(getattr(outline.base_model, "rotary_emb", None), "inv_freq"),
+        )
+
+
+def load(card: ModelCard, dtype: torch.dtype) -> tuple[Any, Any]:
+    """transformers' model and tokenizer, from the very files that the card was made of."""
+    with _loading(card.name) as transformers:
+        folder = _download(card.name, card.revision) if card.revision else Path(card.name)
+        if not folder.is_dir() or _hash(folder, card.name) != card.hash:
+            raise FileError(
+                f"{card.name} no longer holds the model that this run scores; "
+                f"if that has moved, pass --set {KEY}=NEW"
+            )
+        config = _read_config(transformers, folder, card.name)
+        fused = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
+        network, found = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            output_loading_info=True,
+            # Named here, since a config could name a kernel to fetch from the hub.
+            attn_implementation="sdpa" if fused else "eager",
+            **_SAFELY,
+        )
+        if missing := sorted(found["missing_keys"]):  # transformers would leave them random
+            raise InputError(f"{card.name} has no weights for {missing[0]}; save the whole model")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_SAFELY)
+        if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+            raise InputError(f"{card.name} has no tokenizer; save its files beside the model's")
+        return network.eval(), tokenizer
+
+
+def _read_config(transformers: Any, folder: Path, name: str | Path) -> Any:
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{name} has no config.json; give a folder that save_pretrained wrote")
+    stated = json.loads((folder / "config.json").read_bytes())
+    if (kind := stated.get("model_type")) not in transformers.CONFIG_MAPPING:
+        code = ", and posx never runs a model's own code" if "auto_map" in stated else ""
+        raise InputError(
+            f"transformers {transformers.__version__} has no model of {name}'s type, {kind}"
+            f"{code}; upgrade transformers, or choose another model"
+        )
+    if "quantization_config" in stated:
+        raise InputError(f"{name} is quantized; give the model that it was made from")
+    config = transformers.AutoConfig.from_pretrained(folder, **_SAFELY)
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        or config.is_encoder_decoder
+        or (masked and not stated.get("is_decoder"))
+    ):
+        raise InputError(
+            f"{name} is of type {kind}, which is not a causal language model; "
+            "choose one that predicts the next token, such as EleutherAI/pythia-70m"
+        )
+    # Either of these could lead transformers to a pickle.
+    listed = {stated.get("transformers_weights", "model.safetensors")}
+    with suppress(FileNotFoundError):
+        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+        listed |= set(index["weight_map"].values())
+    if not all(Path(file).match(_WEIGHTS) and Path(file).name == file for file in listed):
+        raise _no_safetensors(name)
+    return config
+
+
+def _has_table(outline: Any, length: int) -> bool:
+    """OPT's table has two rows to spare, and GPT-J keeps its sines in a buffer."""
+    others = set(outline.modules()) - {outline.get_input_embeddings()}
+    tables = [module.weight for module in others if isinstance(module, nn.Embedding)]
+    tables += [buffer for buffer in outline.buffers() if buffer.ndim > 1]
+    return any(0 <= table.shape[-2] - length <= 2 for table in tables)
+
+
+def _refuse_hopeless_download(name: str | Path, parameters: int) -> None:
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    room = max(map(devices.usable_memory, [torch.device("cpu"), *gpus]))
+    if 2 * parameters > room:
+        raise InputError(
+            f"{name} needs {2 * parameters / 1e9:,.1f} GB even in bf16, and this machine has "
+            f"{room / 1e9:,.1f} GB; choose a smaller model, or if it is to run elsewhere, "
+            f"first run `hf download {name}`"
+        )
+
+
+def _download(name: str, revision: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    found = snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns="*/*")
+    return Path(found)
+
+
+def _hash(folder: Path, name: str | Path) -> str:
+    if not any(folder.glob(_WEIGHTS)):
+        raise _no_safetensors(name)
+    paths = sorted({path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()})
+    hashes = (_hash_file(path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+
+@cache
+def _hash_file(path: Path, size: int, modified: int) -> str:
+    digest = hashlib.sha256(path.name.encode())
+    with path.open("rb") as source:
+        while block := source.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _no_safetensors(name: str | Path) -> InputError:
+    return InputError(
+        f"{name} has no weights in safetensors files, and posx never loads a pickle, which can run "
+        "code; if you trust it, load it with transformers and give a folder from save_pretrained"
+    )
+
+
+@contextmanager
+def _loading(name: str | Path) -> Iterator[Any]:
+    """Gives transformers, and turns what it or the hub raises into advice."""
+    try:
+        import transformers
+        from huggingface_hub import errors
+    except ImportError as error:
+        raise InputError('this needs transformers; run pip install "posx[pretrained]"') from error
+    try:
+        yield transformers
+    except PosxError:
+        raise
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{name} is gated; accept its terms at https://huggingface.co/{name}, "
+            "and run `hf auth login`"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f"{name} is neither a folder nor a model on the Hugging Face hub; check the name, as "
+            "in EleutherAI/pythia-70m, or run `hf auth login` if it is private"
+        ) from error
+    except errors.LocalEntryNotFoundError as error:
+        raise InputError(
+            f"{name} is not downloaded yet, and the Hugging Face hub can't be reached or refused "
+            "it; check the name, the network and HF_HUB_OFFLINE, or give a folder that holds it"
+        ) from error
+    except Exception as error:  # safetensors, tokenizers and httpx each have classes of their own
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"can't load {name}: {reason}") from error

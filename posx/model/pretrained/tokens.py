@@ -1,0 +1,149 @@
+"""A task in a pretrained model's tokens: text through its tokenizer, and symbols as words."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from posx import limits
+from posx.errors import InputError
+from posx.tasks.base import Task, blank_examples
+from posx.tasks.streams import Integers, Stream
+from posx.tasks.text import Text
+
+_PIECE = 2**16  # bytes that are tokenized at a time
+_WORD = re.compile("[Ġ▁][a-z]{5,}")  # after a space, as byte-level BPE and SentencePiece spell it
+
+
+def words(tokenizer: Any, wanted: int) -> list[int]:
+    """A token for each of a task's symbols: common words first, in an order that means nothing."""
+    special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
+    ranked = sorted(
+        (not _WORD.fullmatch(spelled), token)
+        for spelled, token in tokenizer.get_vocab().items()
+        if token not in special
+    )
+    if len(ranked) < wanted:
+        raise InputError(
+            f"the task has {wanted:,} symbols, and the model's tokenizer only {len(ranked):,} "
+            "tokens; give the task fewer"
+        )
+    return [ranked[rank][1] for rank in Stream("words").distinct(wanted, wanted)[0]]
+
+
+class TokenizedText(Task):
+    """The text task. An example's targets are the tokens that end in its last `scored` bytes.
+
+    The corpus is tokenized in pieces that have fixed places in it. So no boundary moves with the
+    length, and a longer example only adds context.
+    """
+
+    fixed_targets = limits.LENGTH  # only the targets are scored, however many they are
+    min_length = 2
+
+    def __init__(self, text: Text, tokenizer: Any) -> None:
+        super().__init__(text.options)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise InputError("to score text, the model needs a tokenizer.json that gives offsets")
+        self.text, self.vocab_size = text, len(tokenizer)
+        self.report_metrics, self.baseline_name = text.report_metrics, text.baseline_name
+        backend = tokenizer.backend_tokenizer
+        self._exact = type(backend).from_str(backend.to_str())
+        self._exact.post_processor = None  # which adds markers, and trims spaces from offsets
+        self._exact.encode_special_tokens = True  # "<|endoftext|>" in a corpus is text
+        self._exact.no_truncation()
+        self._exact.no_padding()
+        self._piece = lru_cache(maxsize=256)(self._tokenize)
+
+    def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
+        tokens, targets = blank_examples(random.count, length, 0)
+        for row, end in enumerate(self._ends(random)):
+            scored = len(self._targets(random.split, end)[0])
+            if scored > length:
+                raise InputError(f"the targets take more than {length} tokens; lower task.scored")
+            window = self._window(random.split, end, length + 1)[0]
+            tokens[row], targets[row, -scored:] = window[:-1], window[-scored:]
+        return tokens, targets
+
+    def scored_bytes(self, random: Stream) -> list[Integers]:
+        """For each example of `generate`, the byte before its targets and then their own bytes."""
+        found = []
+        for end in self._ends(random):
+            first, last = self._targets(random.split, end)[1]
+            spelled = self.text.corpus.window(random.split, last, last - first + 1)
+            found.append(np.frombuffer(spelled, np.uint8).astype(np.int64))
+        return found
+
+    def chance(self, length: int) -> float:
+        return 1 / self.vocab_size
+
+    def read_typed(self, text: str) -> list[int]:
+        return self._exact.encode(text).ids
+
+    def as_prompt(self, typed: list[int]) -> tuple[list[int], int]:
+        return self.text.as_prompt(typed)
+
+    def spell_tokens(self, tokens: list[int]) -> str:
+        return self._exact.decode(tokens, skip_special_tokens=False)
+
+    def _ends(self, random: Stream) -> list[int]:
+        return random.integers(len(self.text.corpus.span(random.split)), 1)[:, 0].tolist()
+
+    def _targets(self, split: str, end: int) -> tuple[Integers, tuple[int, int]]:
+        """The tokens, at least one, and the offsets in the split of their first and last edge."""
+        wanted = 64
+        while True:
+            tokens, edges = self._window(split, end, wanted, insist=False)
+            before = np.flatnonzero(edges <= min(end - self.options.scored, edges[-1] - 1))
+            if len(before):
+                return tokens[before[-1] + 1 :], (int(edges[before[-1]]), int(edges[-1]))
+            if len(tokens) < wanted:
+                raise InputError(f"the {split} text is too short; lower task.scored")
+            wanted *= 4
+
+    def _window(
+        self, split: str, end: int, wanted: int, insist: bool = True
+    ) -> tuple[Integers, Integers]:
+        """The last tokens that end by this offset, and where each of them ends."""
+        size, found, have = len(self.text.corpus.span(split)), [], 0
+        for start, tokens, edges in self._pieces_back_from(split, end):
+            kept = (end - size < edges) & (edges <= end)  # no byte comes twice
+            found.append((tokens[kept], edges[kept]))
+            have += int(kept.sum())
+            if have >= wanted or start <= end - size:
+                break
+        if insist and have < wanted:
+            raise InputError(
+                f"{self.text.describe_data()} is too short: its {split} part has {have:,} of this "
+                "model's tokens; use more data, or lower eval.lengths"
+            )
+        tokens, edges = (
+            np.concatenate(parts[::-1])[-wanted:] for parts in zip(*found, strict=True)
+        )
+        return tokens, edges
+
+    def _pieces_back_from(self, split: str, end: int) -> Iterator[tuple[int, Integers, Integers]]:
+        """As for bytes, the split's own end comes before its start, at negative offsets."""
+        size = len(self.text.corpus.span(split))
+        for index in count(end // _PIECE, -1):
+            lap, piece = divmod(index, -(-size // _PIECE))
+            tokens, edges = self._piece(split, piece * _PIECE)
+            yield lap * size + piece * _PIECE, tokens, lap * size + edges
+
+    def _tokenize(self, split: str, start: int) -> tuple[Integers, Integers]:
+        """A piece's tokens, and the offset in the split at which each of them ends."""
+        corpus = self.text.corpus
+        stop = min(start + _PIECE, len(corpus.span(split)))
+        raw = corpus.window(split, stop, stop - start)
+        # A byte that is not UTF-8, as in a character that a piece's edge cuts, becomes a "?".
+        text = raw.decode(errors="surrogateescape").encode(errors="replace").decode()
+        if text.count("?") - raw.count(b"?") > 6 + len(raw) / 1000:
+            raise InputError(f"a tokenizer needs UTF-8; convert {self.text.describe_data()} to it")
+        encoded = self._exact.encode(text)
+        continues = np.frombuffer(text.encode(), np.uint8) & 0xC0 == 0x80
+        character_starts = np.append(np.flatnonzero(~continues), len(raw))
+        ends = character_starts[[end for _, end in encoded.offsets]]
+        return np.array(encoded.ids, np.int64), start + ends
