@@ -75,7 +75,7 @@ def write_report(sources: list[Path], out: Path, view: View, with_figures: bool)
             "report.tex": latex.render(document),
         }.items():
             document.written.append(outputs.write(out, name, text))
-        document.written.append(latex.write_tables(document, out / "tables"))
+        document.written.append(outputs.write_set(out / "tables", latex.table_files(document)))
         if with_figures:
             from posx.reports.render import html  # matplotlib takes most of a second to import
 

@@ -13,7 +13,6 @@ from posx.reports.analysis.comparison import difference, other_settings, pairing
 from posx.reports.analysis.groups import arrange, group
 from posx.reports.analysis.series import Panel, Series
 from posx.reports.data.rows import Row
-from posx.reports.notes import set_up
 from posx.reports.tables import Table
 
 
@@ -24,11 +23,12 @@ class Section:
     panel: Panel
     score: str
     means: Table
+    fine_tuning: Table | None
     seeds: Table | None  # None where one seed makes it the same as the means
     differences: Table | None
 
     def tables(self, with_seeds: bool = True) -> list[Table]:
-        found = [self.means, self.differences, self.seeds if with_seeds else None]
+        found = [self.means, self.fine_tuning, self.differences, self.seeds if with_seeds else None]
         return [table for table in found if table]
 
 
@@ -43,7 +43,12 @@ class Document:
 
     @cached_property
     def panels(self) -> list[Panel]:
-        return arrange(group(self.rows), self.look)
+        panels = group(self.rows)
+        for panel in panels:
+            place = panel.task, panel.train_length
+            own = [choice for choice in self.choices if (choice.task, choice.train_length) == place]
+            panel.remarks = notes.search(own)
+        return arrange(panels, self.look)
 
     @cached_property
     def sections(self) -> list[Section]:
@@ -60,18 +65,24 @@ class Document:
 
     @property
     def choice_table(self) -> Table | None:
-        return tables.choice_table(self.choices) if self.choices else None
+        return tables.choice_table(self.choices, self.panels) if self.choices else None
 
     @property
     def legend(self) -> list[str]:
-        return notes.legend(self.panels)
+        lines = notes.legend(self.panels)
+        if self.baseline and any(pairings(panel, self.baseline) for panel in self.panels):
+            lines.append(
+                '"can\'t tell": the interval of a difference includes 0, or there is one seed. '
+                "It comes with what would probably tell, if the difference is real."
+            )
+        return lines
 
     @property
     def troubles(self) -> list[str]:
         return [*notes.troubles(self.panels), *self.problems]
 
     def set_up(self) -> dict[str, str]:
-        return set_up(self.panels)
+        return notes.set_up(self.panels)
 
     def summary(self) -> list[dict[str, Any]]:
         """The number behind each cell."""
@@ -92,7 +103,9 @@ class Document:
                 means = replace(means, notes=[*means.notes, unpaired])
         several = any(len(series.seeds) > 1 for series in panel.series)
         seeds = tables.seed_table(panel, score) if several else None
-        return Section(panel, score, means, seeds, differences)
+        return Section(
+            panel, score, means, tables.fine_tuning_table(panel, score), seeds, differences
+        )
 
 
 def _cells(

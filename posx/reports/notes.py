@@ -1,13 +1,17 @@
 """The sentences around the tables, and the set-up that ends a report."""
 
+import math
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import groupby
 
 from posx.config.identity import PLAIN, spell
+from posx.reports.analysis.best import Choice, unequal_search
 from posx.reports.analysis.series import Panel, Series
 from posx.reports.data.settings import (
     Settings,
     differing_keys,
+    distinguishing_keys,
     is_under,
     recipe_defaults,
     spell_setting,
@@ -16,48 +20,102 @@ from posx.reports.text import counted, plain
 from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
 
 UNSOLVED = "†"
+INTERVAL = "95% confidence interval"
 _MOST_NAMED = 5
-_ENOUGH_SEEDS = 10
 _PARTS = ("encoding", "task", "code")  # these have lines of their own, or are in the labels
+_SAID_IN_TABLES = ("train.init_from", "train.extend")
 
 
-def legend(panels: list[Panel]) -> list[str]:
-    """How to read all of the tables."""
+def marks(panels: list[Panel]) -> list[str]:
+    """The least that a reader of these tables needs."""
     members = [series for panel in panels for series in panel.series]
-    shown = [METRICS[key] for key in dict.fromkeys(k for panel in panels for k in panel.metrics)]
-    deciding = dict.fromkeys(panel.rows[0].metric for panel in panels) or [EXACT_MATCH]
-    solved = ", or its ".join(f"{metric.title} there is {_learned(metric)}" for metric in deciding)
-    levels = {_kept(metric): metric for metric in shown or [EXACT_MATCH]}
-    each = ", or ".join(f"{_kept(metric)} for {metric.title}" for metric in shown)
-    lines = [
-        f"* is the training length. A seed is solved if its {solved}; {UNSOLVED} flags a row with "
-        "an unsolved seed. Reach is the longest length, of those that all of a row's seeds were "
-        f"scored at, up to which the mean stays {next(iter(levels)) if len(levels) == 1 else each}."
-    ]
+    lines = ["* is the training length."]
+    if any(series.unsolved_seeds for series in members):
+        lines.append(f"{UNSOLVED} flags a row with a seed that did not learn the task.")
+    if any(len(series.seeds) > 1 for series in members):
+        lines.append(f"Entries give the mean over seeds and its {INTERVAL}.")
     if any(row.context_gain is not None for panel in panels for row in panel.rows):
         lines.append(
             'Every length is scored on the same targets. A longer context is "used" if it clearly '
             'beats one cut to the training length, "lost" if it is worse by over 0.1 bits, and '
             'otherwise "survived".'
         )
+    return lines
+
+
+def legend(panels: list[Panel]) -> list[str]:
+    """How to read all of the tables."""
+    members = [series for panel in panels for series in panel.series]
+    shown = [METRICS[key] for key in dict.fromkeys(k for panel in panels for k in panel.metrics)]
+    trained = [series for series in members if not series.rows[0].pretrained]
+    lines, counts = marks(panels), {len(series.seeds) for series in trained}
+    if counts - {1} and any(metric.bounds == (0, 1) for metric in shown):
+        lines.append(
+            "For exact match and accuracy, the interval allows for an outcome that the seeds "
+            "missed, and for the number of test examples."
+        )
+    if counts - {1} and any(metric.bounds != (0, 1) for metric in shown):
+        lines.append("For a loss, it is Student's, from the spread of the seeds alone.")
+    if 1 in counts:
+        lines.append("One seed shows no spread, so it gets no interval.")
+    if deciding := dict.fromkeys(series.rows[0].metric for series in trained):
+        rule = ", or its ".join(f"{metric.title} is {_learned(metric)}" for metric in deciding)
+        lines.append(f"A seed is solved if, at the training length, its {rule}.")
+    levels = {_kept(metric): metric for metric in shown or [EXACT_MATCH]}
+    each = ", or ".join(f"{_kept(metric)} for {metric.title}" for metric in shown)
+    lines.append(
+        "Reach is the longest length, of those that all of a row's seeds were scored at, up to "
+        f"which the mean stays {next(iter(levels)) if len(levels) == 1 else each}; "
+        "≥ means that it was the longest."
+    )
+    if len(trained) < len(members) and any(metric.learned_at for metric in shown):
+        lines.append("A pretrained model must keep that share of its score at the training length.")
     if any(series.variant != PLAIN for series in members):
         lines.append(
             "What follows + was changed for scoring only, and has no part in being solved."
         )
-    counts = {len(series.seeds) for series in members}
-    if several := counts - {1}:
-        lines.append("Entries give the mean and a 95% interval over seeds.")
-        if min(several) < _ENOUGH_SEEDS:
-            lines.append(f"{min(several)} seeds can easily miss a common outcome.")
-    if 1 in counts:
-        lines.append("One seed shows no spread, so it gets no interval.")
     return lines
 
 
+def caveats(panel: Panel) -> list[str]:
+    """What goes under every table of these rows, since any of them may be read alone."""
+    data = dict.fromkeys(f"Data: {row.data.rstrip('.')}." for row in panel.rows if row.data)
+    tuned = dict.fromkeys(_fine_tuning(series) for series in panel.series if series.stored_parent)
+    if any(series.rows[0].pretrained for series in panel.series):
+        data["A pretrained model never trained on the task, and lengths count its tokens."] = None
+    return [*data, *encoding_notes(panel.series), *tuned, *panel.remarks]
+
+
+def encoding_notes(members: list[Series]) -> list[str]:
+    names: dict[str, dict[str, None]] = defaultdict(dict)
+    for series in members:
+        for note in filter(None, dict.fromkeys(row.note for row in series.rows)):
+            names[note][series.shown_name] = None
+    return [f"{' and '.join(own)}: {note.rstrip('.')}." for note, own in names.items()]
+
+
+def _fine_tuning(series: Series) -> str:
+    parent, own = series.stored_parent or {}, series.training
+    return plain(
+        f"Fine-tuning from {series.parent_name()} is {own['train.steps']:,} steps at length "
+        f"{own['train.length']}, after {parent['steps']:,} at length {parent['length']}; "
+        f"seed {series.rows[0].seed} starts from the run {parent['run']}."
+    )
+
+
 def under_table(panel: Panel) -> list[str]:
-    own = dict.fromkeys(f"{row.encoding}: {row.note}." for row in panel.rows if row.note)
-    data = dict.fromkeys(f"Data: {row.data}." for row in panel.rows if row.data)
-    return [*data, *_test_sizes(panel), *own]
+    """What goes under a table of scores."""
+    seed = panel.series[0].table_seed
+    return [*_test_sizes(panel), *[f"All are from eval.seed={seed}."] * bool(seed), *caveats(panel)]
+
+
+def search(choices: list[Choice]) -> list[str]:
+    """How `--best` chose the rows of one table."""
+    if not choices:
+        return []
+    seeds = ", ".join(map(str, sorted({seed for choice in choices for seed in choice.seeds})))
+    how = f"{choices[0].key} was chosen by validation loss" + f" on seeds {seeds}" * bool(seeds)
+    return ["; ".join(filter(None, [how, unequal_search(choices)])) + "."]
 
 
 def troubles(panels: list[Panel]) -> list[str]:
@@ -88,7 +146,9 @@ def outdated(panels: list[Panel]) -> list[str]:
 
 
 def _learned(metric: Metric) -> str:
-    return "below the baseline's" if metric.learned_at is None else f"{metric.learned_at} or more"
+    if metric.learned_at is not None:
+        return f"{metric.learned_at} or more"
+    return "below the baseline's" + " and a uniform guess's" * math.isfinite(metric.uniform)
 
 
 def _kept(metric: Metric) -> str:
@@ -100,14 +160,17 @@ def _kept(metric: Metric) -> str:
 def overview(panel: Panel) -> str:
     """One table in a sentence or two."""
     score, members = panel.metrics[0], panel.series
-    learned = sum(bool(series.solved_seeds) and not series.unsolved_seeds for series in members)
-    text = f"{panel.title}: {learned} of {counted(len(members), 'row')} solved on every seed."
-    reaches = {series.label: series.reach(score) or 0 for series in members}
+    text = f"{panel.title}:"
+    if trained := [series for series in members if not series.rows[0].pretrained]:
+        learned = sum(bool(series.solved_seeds) and not series.unsolved_seeds for series in trained)
+        text += f" {learned} of {counted(len(trained), 'row')} solved on every seed."
+    reaches = {series: series.reach(score) or 0 for series in members}
     if (furthest := max(reaches.values())) <= panel.train_length:
         return f"{text} None reaches past the training length."
-    labels = [label for label, reach in reaches.items() if reach == furthest]
+    leading = [series for series, reach in reaches.items() if reach == furthest]
+    labels, shown = [s.label for s in leading], min(s.reach_text(score) for s in leading)
     others = f" and {len(labels) - _MOST_NAMED} more" if len(labels) > _MOST_NAMED else ""
-    return f"{text} The furthest reach is {furthest}: {'; '.join(labels[:_MOST_NAMED])}{others}."
+    return f"{text} The furthest reach is {shown}: {'; '.join(labels[:_MOST_NAMED])}{others}."
 
 
 def _test_sizes(panel: Panel) -> list[str]:
@@ -136,7 +199,7 @@ def set_up(panels: list[Panel]) -> dict[str, str]:
     lines: dict[str, list[str]] = defaultdict(list)
     lines["recipe"] = [str(number) for number in sorted({series.recipe for series in members})]
     for key, value in _known(members).items():
-        if key not in varying and not is_under(key, _PARTS):
+        if key not in varying and not is_under(key, [*_PARTS, "train.init_from"]):
             section, _, name = key.partition(".")
             lines[section].append(f"{name}={spell(value)}" if name else spell(value))
     for panel in panels:
@@ -148,10 +211,7 @@ def set_up(panels: list[Panel]) -> dict[str, str]:
 
 
 def _varying(members: list[Series]) -> list[str]:
-    """A run that never started has no precision, which is not another precision."""
-    precisions = {series.training["precision"] for series in members} - {None}
-    keys = differing_keys([series.training for series in members])
-    return [key for key in keys if key != "precision" or len(precisions) > 1]
+    return differing_keys([series.training for series in members])
 
 
 def _known(members: list[Series]) -> Settings:
@@ -160,9 +220,15 @@ def _known(members: list[Series]) -> Settings:
 
 def _departures(panel: Panel, varying: list[str], several_recipes: bool) -> dict[str, list[str]]:
     """What the labels of this table leave unsaid, of the settings that not all tables share."""
-    in_labels, known = _varying(panel.series), _known(panel.series)
-    keys = [key for key in varying if key not in in_labels and key != "train.length"]
+    within, known = _varying(panel.series), _known(panel.series)
+    trained = [series for series in panel.series if not series.rows[0].pretrained]
+    said = {*within, *_SAID_IN_TABLES, "train.length"}
+    keys = [key for key in varying if key not in said and (trained or key in known)]
     lines = {panel.title: [spell_setting(known, key) for key in keys]}
+    found = distinguishing_keys([s.settings for s in trained], [*_PARTS, *_SAID_IN_TABLES])
+    for series, own in zip(trained, found, strict=True):
+        unsaid = [key for key in own if key not in series.label_keys]
+        lines[f"{replace(series, variant=PLAIN).label} on {panel.title}"] = [series.spell(unsaid)]
     recipes = sorted({series.recipe for series in panel.series})
     if len(recipes) > 1:
         for number in recipes:
@@ -185,7 +251,7 @@ def _options(panels: list[Panel]) -> dict[str, list[str]]:
                     for key, value in series.training.items()
                     if key.startswith(f"{kind}.") and key != f"{kind}.name"
                 )
-                place = ", ".join(filter(None, [series.name, series.spell(series.label_keys)]))
+                place = replace(series, variant=PLAIN).label
                 found[f"{kind} {name}"][options].append(f"{kind} {place} on {panel.title}")
     return {
         place: list(options)

@@ -25,11 +25,16 @@ class Metric:
     def gain(self, score: float, over: float) -> float:
         return score - over if self.higher_is_better else over - score
 
-    def beside(self, at_training_length: float) -> "Metric":
-        """With the level that a longer test must keep to."""
-        if self.learned_at is not None:
-            return self
-        return replace(self, learned_at=at_training_length + self.margin)
+    def beside(self, at_training_length: float, pretrained: bool = False) -> "Metric":
+        """With the level that a longer test must keep to.
+
+        A pretrained model never learned the task, so it must keep a share of its own score.
+        """
+        if self.learned_at is None:
+            return replace(self, learned_at=at_training_length + self.margin)
+        if pretrained and at_training_length:
+            return replace(self, learned_at=self.learned_at * at_training_length)
+        return self
 
 
 EXACT_MATCH = Metric("exact_match", "exact match", "exact_chance", (0, 1), True, 0.9)

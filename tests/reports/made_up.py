@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 import posx
-from posx.config.identity import PLAIN, score_revision
+from posx.config.identity import PLAIN, digest, score_revision
 from posx.config.load import load_study
 from posx.errors import PosxWarning
 from posx.reports.data.rows import Row, variant_columns
@@ -43,6 +43,28 @@ def made_up_rows(scores, overrides=(), variant=PLAIN, **columns):
             Row(**{**shared, **own, "token_accuracy": score, "exact_match": score, **columns})
         )
     return rows
+
+
+def edited(row, sections, **columns):
+    """With these parts of its settings replaced."""
+    settings = json.dumps({**json.loads(row.settings), **sections})
+    return row.model_copy(update={"settings": settings, **columns})
+
+
+def fine_tuned(rows, parents, length, extend=None):
+    """As if each row's run had started from the parent of its seed."""
+    children, by_seed = [], {row.seed: row for row in parents}
+    for row in rows:
+        parent = by_seed[row.seed]
+        stored = {"run": parent.run, "encoding": parent.encoding, "seed": parent.seed}
+        stored |= {"family": digest(parent.training), "length": parent.train_length, "steps": 4500}
+        train = {**json.loads(row.settings)["train"], "length": length, "extend": extend}
+        columns = {
+            "run": f"{row.run}-{digest([parent.run, length, extend])}",
+            "train_length": length,
+        }
+        children.append(edited(row, {"train": {**train, "init_from": stored}}, **columns))
+    return children
 
 
 def made_up_folder(scores, overrides=(), out="results", weights="aa", examples=None):

@@ -10,7 +10,8 @@ import pytest
 from scipy import stats
 
 import posx
-from posx.reports.analysis.statistics import seeds_to_tell
+from posx.reports.analysis.statistics import paired_difference, seeds_to_tell
+from posx.tasks.metrics import LOSS
 from tests.helpers import documented, tiny, write_config
 from tests.reports.made_up import made_up_folder, markdown
 
@@ -68,14 +69,14 @@ def test_outdated_tables_go_and_the_users_own_stay():
     Path("results/tables/copy-64-cost.tex").write_text("mine")
     with pytest.warns(UserWarning, match="left as it is"):
         posx.report(figures=False)
-    assert table("copy-64-cost") == "mine" and "Parameters" in table("posx-copy-64-cost")
+    assert table("copy-64-cost") == "mine" and "Seconds" in table("posx-copy-64-cost")
     assert not list(Path("results/tables").glob("*difference*"))
 
 
 @pytest.mark.parametrize("differences", [[0.1, 0.3, -0.05], [0.5, 0.1, 0.3], [-0.2, 0.1, -0.1]])
 def test_the_seeds_that_would_tell_give_about_four_chances_in_five(differences):
     count, effect = (
-        seeds_to_tell(differences),
+        seeds_to_tell(differences, [0] * 3, 256, LOSS),
         abs(stats.tmean(differences)) / stats.tstd(differences),
     )
 
@@ -85,14 +86,20 @@ def test_the_seeds_that_would_tell_give_about_four_chances_in_five(differences):
     assert power(count) > 0.78 and power(count - 2) < 0.8
 
 
+def test_seeds_that_agree_tell_at_just_the_count_that_was_advised():
+    count = seeds_to_tell([1] * 3, [0.7] * 3, 256)
+    lows = [paired_difference([1] * n, [0.7] * n, 256).low for n in (count - 1, count)]
+    assert lows[0] <= 0 < lows[1]
+
+
 def test_cant_tell_says_what_would(cli):
     seeds("rope", 0.5, 0.5, 0.5)
     seeds("alibi", 0.6, 0.8, 0.45)
     seeds("t5", 0.51, 0.51, 0.51)
     text = markdown(cli, "--baseline", "rope")
-    assert f"can't tell (\\~{seeds_to_tell([0.1, 0.3, -0.05])} seeds)" in text
+    assert f"can't tell (\\~{seeds_to_tell([0.6, 0.8, 0.45], [0.5] * 3, 256)} seeds)" in text
     assert "can't tell (more examples)" in text
-    assert ".98\N{EN DASH}1" in cli("report", "--tables-only").out
+    assert ".43\N{EN DASH}1" in cli("report", "--tables-only").out
 
 
 def test_a_long_report_opens_with_a_summary_and_contents_that_lead_somewhere(cli):
@@ -100,7 +107,7 @@ def test_a_long_report_opens_with_a_summary_and_contents_that_lead_somewhere(cli
         seeds("alibi", 0.95, task=task)
     text = markdown(cli)
     assert (
-        text.index("The furthest reach is 128: alibi.")
+        text.index("The furthest reach is ≥128: alibi.")
         < text.index("## Contents")
         < text.index("|")
     )

@@ -1,15 +1,16 @@
 import csv
 import html
-import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
-import posx
+from posx.errors import InputError
+from posx.reports.data.io import read_csv, to_csv
+from posx.reports.render import latex
+from tests.reports.made_up import made_up_rows
 
 LABELS = ["[red]x[/]", "a|b *c* _d_", "=1+1", "'q", "None", "<script>x</script>", r"\x{&%$#^~ éβ$"]
 
@@ -18,10 +19,6 @@ LABELS = ["[red]x[/]", "a|b *c* _d_", "=1+1", "'q", "None", "<script>x</script>"
 def labelled(add_run):
     for index, label in enumerate(LABELS):
         add_run([1, 0.5], {"label": label, "encoding.base": 2 + index})
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
 
 
 def test_labels_stay_text(cli, labelled, monkeypatch):
@@ -38,7 +35,7 @@ def test_labels_stay_text(cli, labelled, monkeypatch):
         assert not any(value.startswith("=") for row in csv.reader(file) for value in row)
 
 
-@needs("pdflatex")
+@pytest.mark.needs("pdflatex")
 def test_latex_compiles_alone_and_inside_a_paper(cli, labelled, add_run):
     add_run([1, 0.2], {"encoding": "hard_alibi"})
     add_run([0.5, 0.1], {"encoding": "hard_alibi", "seed": 1})
@@ -53,41 +50,33 @@ def test_latex_compiles_alone_and_inside_a_paper(cli, labelled, add_run):
         assert done.returncode == 0, done.stdout.decode(errors="replace")
 
 
-@needs("chromium")
-def test_the_page_is_self_contained_and_its_switches_work(cli, swept):
-    cli("report")
-    page = (swept / "report.html").read_text()
-    assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
-    probe = """<script>
-        const seen = () => [...document.querySelectorAll("h3")].find(h => h.offsetParent).innerText;
-        const first = seen();
-        for (const menu of document.querySelectorAll("select")) {
-            menu.selectedIndex = 1; menu.dispatchEvent(new Event("change"));
-        }
-        const drawn = () => [...document.images].filter(image => image.naturalWidth).length;
-        const figure = [...document.querySelectorAll("figure")].find(f => f.offsetParent);
-        const lines = () => [...figure.querySelectorAll("polyline")]
-            .filter(line => line.getBoundingClientRect().width).length;
-        const before = lines();
-        figure.querySelector("input").click();
-        figure.querySelectorAll(".series")[1].querySelector("circle")
-            .dispatchEvent(new Event("pointerenter"));
-        const read = figure.querySelector("output").innerText;
-        onload = () => document.title = [first, seen(), drawn(), before, lines(), read];
-    </script>"""
-    Path("probe.html").write_text(page + probe)
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync --user-data-dir=profile --dump-dom"
-    sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []
-    command = ["chromium", *flags.split(), *sandbox, Path("probe.html").resolve().as_uri()]
-    shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    titles = (
-        "copy, trained at 28: exact match,recall, trained at 28: token accuracy (teacher-forced)"
+@pytest.mark.slow
+@pytest.mark.needs("pdflatex")
+def test_any_character_compiles_and_the_usual_symbols_are_kept():
+    assert latex.escape("θ=10⁴ ≥") == r"\ensuremath{\theta}=10\ensuremath{^4} \ensuremath{\geq}"
+    lines = "\n\n".join(f"x{latex.escape(chr(code))}x" for code in range(32, 0x3000))
+    Path("all.tex").write_text(
+        rf"\documentclass{{article}}\begin{{document}}{lines}\end{{document}}"
     )
-    cells = posx.report(figures=False).query("task == 'recall' and score == 'token_accuracy'")
-    mean = cells.query("label == 'alibi' and length == 28")["mean"].item()
-    title = re.search("<title>(.*)</title>", shown)[1]
-    assert title.startswith(f"{titles},2,3,2,alibi † at 28: {mean:.3f} [")
+    command = ["pdflatex", "-draftmode", "-interaction=nonstopmode", "all"]
+    done = subprocess.run(command, capture_output=True)
+    assert done.returncode == 0, done.stdout.decode(errors="replace")
+
+
+@pytest.mark.parametrize("above", ["\n", "\r\n\r\n", "sep=,\n", 'My "results; of May\n,,,\n'])
+def test_a_csv_is_read_whole_under_other_lines(above):
+    rows = made_up_rows([1, 0.5])
+    Path("a.csv").write_text(above + to_csv(rows), newline="")
+    assert read_csv(Path("a.csv")) == rows
+    Path("a.csv").write_text(above + to_csv(rows).replace(",0.5,", ",7,"), newline="")
+    with pytest.raises(InputError, match=f"a.csv:{len(above.splitlines()) + 3}:"):
+        read_csv(Path("a.csv"))
+
+
+def test_a_csv_without_the_header_is_refused():
+    Path("a.csv").write_text("name,score\n")
+    with pytest.raises(InputError, match="no line names the column"):
+        read_csv(Path("a.csv"))
 
 
 def test_outdated_figures_go_and_the_users_own_stay(cli, add_run):

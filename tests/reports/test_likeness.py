@@ -59,7 +59,7 @@ def test_a_difference_counts_only_the_seeds_that_were_paired(cli, add_run):
     for seed, theirs in enumerate([[1, 1], [1], [None, None]]):
         add_run([1, 1], {"seed": seed, "encoding": "t5"})
         add_run(theirs, {"seed": seed})
-    assert "| +0.000 can't tell, n=1 | 2 |" in markdown(cli, "--baseline", "rope")
+    assert "| 0.000 n=1 | 2 |" in markdown(cli, "--baseline", "rope")
 
 
 @pytest.mark.parametrize("order", [(1, 2), (2, 1)])
@@ -109,7 +109,7 @@ def test_the_test_that_is_kept_decides_whether_a_run_is_solved():
 def test_reach_uses_the_lengths_that_all_seeds_have(cli, add_run):
     for seed in range(3):
         add_run([1] * (6 if seed == 0 else 5), {"seed": seed})
-    assert "| 1.000 n=1 | 3/3 | 1024 |" in markdown(cli)
+    assert "| 1.000 n=1 | 3/3 | ≥1024 |" in markdown(cli)
 
 
 def test_the_set_up_gives_what_differs_between_tables(cli, add_run):

@@ -5,6 +5,7 @@ Every score is a different number, so a mean or a difference gives away which sc
 
 import json
 import random
+import re
 from collections import defaultdict
 from functools import cache
 from itertools import product
@@ -15,12 +16,15 @@ import pytest
 
 from posx.config import identity
 from posx.config.identity import PLAIN, Variant
+from posx.config.sections import ReportSettings
 from posx.errors import InputError
 from posx.reports.analysis.best import best
 from posx.reports.data.merge import merge
 from posx.reports.data.rows import variant_columns
+from posx.reports.data.settings import what_differs
 from posx.reports.document import Document
-from tests.reports.made_up import made_up_rows
+from posx.reports.render import latex, markdown
+from tests.reports.made_up import edited, fine_tuned, made_up_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::posx.errors.PosxWarning")
 
@@ -125,6 +129,61 @@ def test_tables_pairings_and_reach_take_like_with_like(study):
                 break
             reach = other["length"]
         assert cell["reach"] == reach
+
+
+def confusable_study(rng):
+    """Runs whose names, labels, parents and settings are drawn so as to collide."""
+    rows, names = [], {}
+    for _ in range(10):
+        encoding, lr = rng.choice(["rope", "t5"]), rng.choice([0.01, 0.02])
+        row = template(rng.choice([64, 64, 64, 32]), encoding, lr, 0)
+        stored, label = (
+            json.loads(row.settings),
+            rng.choice([None, None, "rope", "RoPE", "a", "a "]),
+        )
+        changes = {
+            "label": label,
+            "encoding": {**stored["encoding"], "window": (window := rng.choice([None, 8]))},
+            "model": {**stored["model"], "gate": rng.random() < 0.3},
+            "train": {**stored["train"], "min_length": rng.choice([4, 4, 9])},
+        }
+        name = label or encoding + (f"(window={window})" if window else "")
+        row = edited(row, changes, label=name, train_seconds=1)
+        if rows and rng.random() < 0.5:
+            parent = rng.choice(rows)
+            length = max(parent.train_length, rng.choice([64, 128]))
+            (row,) = fine_tuned([row], [parent], length, rng.choice([None, "yarn", "linear"]))
+        run = f"{encoding}-copy-s0-{identity.digest(row.training)}"
+        if names.setdefault(run, row) is row:
+            for variant in rng.sample(VARIANTS, 2):
+                own = {"run": run, "exact_match": rng.random(), "length": row.train_length}
+                rows.append(row.model_copy(update={**own, **variant_columns(variant)}))
+    return rows
+
+
+@pytest.mark.parametrize("seed", range(26))
+def test_two_different_runs_never_read_alike_in_any_one_file(seed):
+    rng = random.Random(seed)
+    rows = confusable_study(rng)
+    look = ReportSettings(names=rng.choice([{}, {"t5": "rope"}, {"copy(vocab=32)": "copy"}]))
+    document = Document(rows, baseline="t5", look=look)
+
+    def assert_distinct(texts):
+        read = [" ".join(text.split()).removesuffix(" †") for text in texts]
+        assert len(set(read)) == len(read), sorted(read)
+
+    tables = markdown.render(document).split("\n#")
+    assert_distinct(table.partition("\n")[0] for table in tables)
+    for table in tables:
+        assert_distinct(re.findall(r"^\| (.*?) \|", table, re.M))
+    for table in latex.table_files(document).values():
+        assert_distinct(re.findall(r"^(\w.*?)(?: {\\textdagger})? &", table, re.M))
+    cells = [cell for cell in document.summary() if cell["score"] == "exact_match"]
+    assert len(cells) == len(rows)
+    assert_distinct(f"{cell['task']} {cell['train_length']} {cell['label']}" for cell in cells)
+    runs = list({row.run: row for row in rows}.values())
+    differences = what_differs([(row.settings, row.code) for row in runs])
+    assert_distinct(f"{row.encoding} {text}" for row, text in zip(runs, differences, strict=True))
 
 
 def test_best_compares_the_same_seeds_of_the_same_model(study):

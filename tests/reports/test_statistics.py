@@ -4,6 +4,7 @@ from scipy import stats
 
 from posx.reports.analysis.statistics import estimate, paired_difference, reach, wilson
 from posx.reports.tables import number
+from posx.tasks.metrics import LOSS
 
 
 def test_three_seeds_that_disagree_span_everything():
@@ -15,14 +16,48 @@ def test_one_seed_shows_no_spread():
     assert estimate([0.7], 256).low is None and paired_difference([1], [0], 256).low is None
 
 
-def test_the_interval_is_students():
-    found = estimate([0.4, 0.5, 0.6], examples=256)  # 4.302653 x 0.1 / sqrt(3) = 0.248414
+def test_a_loss_has_students_interval():
+    found = estimate([0.4, 0.5, 0.6], 256, LOSS)  # 4.302653 x 0.1 / sqrt(3) = 0.248414
     assert (found.low, found.high) == pytest.approx((0.251586, 0.748414), abs=1e-6)
 
 
-def test_seeds_that_agree_still_leave_the_examples_uncertainty():
-    found = estimate([1, 1, 1], examples=256)
-    assert (found.low, found.high) == pytest.approx((256 / (256 + 1.959964**2), 1))
+@pytest.mark.parametrize(("seeds", "examples"), [(3, 256), (10, 256), (30, 16)])
+def test_seeds_that_agree_leave_the_doubt_of_the_smaller_sample(seeds, examples):
+    expected = stats.binomtest(0, min(seeds, examples)).proportion_ci(method="wilson")
+    found = estimate([0] * seeds, examples)
+    assert (found.low, found.high) == pytest.approx(expected)
+
+
+def test_each_end_is_a_mixture_that_is_just_significant():
+    scores = np.array([0.3, 0.35, 0.5, 0.45])
+    for end, bound in zip(wilson(scores.mean(), 4, scores.var()), (0, 1), strict=True):
+        share = (end - scores.mean()) / (bound - scores.mean())
+        mixed = stats.rv_discrete(values=([*scores, bound], [*[(1 - share) / 4] * 4, share]))
+        assert abs(end - scores.mean()) / (mixed.std() / 2) == pytest.approx(stats.norm.ppf(0.975))
+
+
+@pytest.mark.parametrize("seeds", [3, 5, 10, 30])
+@pytest.mark.parametrize(("fails", "works"), [(0, 0.86), (0, 1), (0.3, 1)])
+def test_the_interval_covers_the_mean_of_two_valued_seeds(seeds, fails, works):
+    """Exactly, by summing over how many seeds work. ALiBi on copy at 256 is 0 or about 0.86."""
+    found = [estimate([works] * k + [fails] * (seeds - k), 256) for k in range(seeds + 1)]
+    coverage = []
+    for share in np.arange(0.01, 1, 0.01):
+        truth = fails + share * (works - fails)
+        covers = [interval.low <= truth <= interval.high for interval in found]
+        coverage.append(stats.binom.pmf(range(seeds + 1), seeds, share) @ covers)
+    # Like Wilson's own, it dips below 95% at a few shares, since the counts are whole numbers.
+    assert np.mean(coverage) > 0.95 and min(coverage) > 0.9
+
+
+@pytest.mark.parametrize(("seeds", "ours", "theirs"), [(3, 1, 0), (3, 0.95, 0.1), (10, 1, 0.6)])
+def test_a_plain_gap_is_still_told(seeds, ours, theirs):
+    assert paired_difference([ours] * seeds, [theirs] * seeds, 256).low > 0
+
+
+def test_a_difference_of_two_valued_seeds_has_at_least_newcombes_interval():
+    found = paired_difference([1] * 10, [0] * 10, 256)  # 1 - sqrt(2) x 3.8415 / 13.8415
+    assert (found.low, found.high) == pytest.approx((0.6075, 1), abs=1e-4)
 
 
 @pytest.mark.parametrize("hits", [0, 3, 40, 64])
@@ -34,7 +69,7 @@ def test_wilson_against_scipy(hits):
 
 def test_paired_differences_against_scipy():
     ours, theirs = np.random.default_rng(0).uniform(0.3, 0.7, (2, 5))
-    found = paired_difference(ours, theirs, examples=10**6)
+    found = paired_difference(ours, theirs, 10**6, LOSS)
     assert (found.low, found.high) == pytest.approx(
         stats.ttest_rel(ours, theirs).confidence_interval()
     )

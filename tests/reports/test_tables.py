@@ -16,9 +16,9 @@ def test_each_seed_is_visible_and_unsolved_ones_are_kept_apart(cli, add_run):
         add_run(scores, {"seed": seed})
     text = cli("report", "--format", "md", "--tables-only").out
     assert "| rope † | 0.667 [0.00, 1.00] | 0.633 [0.00, 1.00] | 2/3 | - |" in text
-    assert "| rope, solved seeds | 1.000 [0.98, 1.00] | 0.950 [0.31, 1.00] | 2/2 | 128 |" in text
+    assert "| rope, solved seeds | 1.000 [0.34, 1.00] | 0.950 [0.31, 1.00] | 2/2 | ≥128 |" in text
     assert "| rope, seed 0 † | 0.000 | 0.000 |" in text and "| chance | 0.016 | 0.016 |" in text
-    assert "3 seeds can easily miss a common outcome" in text
+    assert "allows for an outcome that the seeds missed" in text
     assert text == Path("results/report.md").read_text()
 
 
@@ -26,14 +26,14 @@ def test_a_failed_seed_stays_in_the_count(cli, add_run):
     add_run([1, 1])
     add_run([None, None], {"seed": 1}, precision=None, reason="the loss was nan")
     text = cli("report", "--format", "md", "--tables-only").out
-    assert "| rope † | 1.000 n=1 | 1.000 n=1 | 1/2 | 128 |" in text and "the loss was nan" in text
+    assert "| rope † | 1.000 n=1 | 1.000 n=1 | 1/2 | ≥128 |" in text and "the loss was nan" in text
 
 
 def test_a_pending_seed_is_not_called_unsolved(cli, add_run):
     add_run([1, 1])
     add_run([None, None], {"seed": 1}, status="pending", reason="not trained yet")
     text = cli("report", "--format", "md", "--tables-only").out
-    assert "| rope | 1.000 n=1 | 1.000 n=1 | 1/1 | 128 |" in text and "not trained yet" in text
+    assert "| rope | 1.000 n=1 | 1.000 n=1 | 1/1 | ≥128 |" in text and "not trained yet" in text
 
 
 def test_only_seeds_are_averaged(add_run):
@@ -53,15 +53,15 @@ def test_only_seeds_are_averaged(add_run):
 
 
 def test_differences_are_paired_by_seed(cli, add_run):
-    for seed, score in enumerate([0.1, 0.4, 0.7]):
+    for seed, score in enumerate([0.02, 0.1, 0.18]):
         add_run([1, score], {"seed": seed})
-        add_run([1, score + 0.2], {"seed": seed, "encoding": "alibi"})
-        add_run([1, 0.9 - score], {"seed": seed, "encoding": "t5"})
+        add_run([1, score + 0.8], {"seed": seed, "encoding": "alibi"})
+        add_run([1, 1 - 5 * score], {"seed": seed, "encoding": "t5"})
     add_run([1, 0], {"seed": 9, "encoding": "alibi"})
     found = cells(baseline="RoPE")
     assert found.verdict.dropna().to_dict() == {"t5": "can't tell", "alibi": "better"}
-    assert found.difference_mean["alibi"] == pytest.approx(0.2)
-    assert "can't tell" in cli("report", "--baseline", "rope", "--tables-only").out
+    assert found.difference_mean["alibi"] == pytest.approx(0.8)
+    assert "can't tell (" in markdown(cli, "--baseline", "rope")
     assert "did you mean 'rope'" in cli("report", "--baseline", "rop", expect=2).err
 
 
@@ -154,7 +154,7 @@ def test_a_seed_without_weights_is_missing_from_every_variant(cli, add_run):
     add_run([1, 1], variant=Variant("yarn"))
     add_run([None, None], {"seed": 1}, reason="the loss was nan")
     add_run([None, None], {"seed": 2}, status="pending", precision=None)
-    assert "| rope + yarn † | 1.000 n=1 | 1.000 n=1 | 1/2 | 128 |" in markdown(cli)
+    assert "| rope + yarn † | 1.000 n=1 | 1.000 n=1 | 1/2 | ≥128 |" in markdown(cli)
     assert len(pd.read_csv("results/results.csv")) == 8
 
 
@@ -178,7 +178,7 @@ def test_intervals_and_notes_use_the_examples_that_were_really_scored(cli):
     made_up_folder([], {"seed": 2, "eval.examples": 4, "eval.lengths": [256]})
     assert "Examples at each length: 256 at 64, 128; 32 to 64 at 256; 32 at 512." in markdown(cli)
     cell = cells(length=256).loc["rope"]
-    assert (cell.examples, cell.high) == (32, pytest.approx(wilson(0, 32)[1]))
+    assert (cell.examples, cell.high) == (32, pytest.approx(wilson(0, 2)[1]))
     assert list(pd.read_csv("results/results.csv").query("seed == 1").examples) == [
         256,
         256,
@@ -196,7 +196,7 @@ def test_a_metric_where_lower_is_better_needs_only_its_entry(cli, add_run, monke
         2
     ]
     assert "| rope | 2.001 [2.00, 2.01] | 3/3 | - |" in text
-    assert "| alibi | 1.500 [1.50, 1.50] | 3/3 | 64 |" in text
+    assert "| alibi | 1.500 [1.50, 1.50] | 3/3 | ≥64 |" in text
     assert "| alibi | -0.500 [-0.51, -0.50] better | 3 |" in text
     assert "1.500" in cli("report", "--tables-only", "--metric", "loss").out
 
@@ -204,4 +204,4 @@ def test_a_metric_where_lower_is_better_needs_only_its_entry(cli, add_run, monke
 def test_where_goes_by_the_test_that_was_scored(cli, add_run):
     add_run([1, 0.25])
     add_run([1, 0.5], variant=Variant(seed=3))
-    assert cells(where="eval.seed=3")["mean"].to_dict() == {"rope + eval.seed=3": 0.5}
+    assert cells(where="eval.seed=3")["mean"].to_dict() == {"rope": 0.5}

@@ -11,8 +11,8 @@ from posx.errors import InputError, suggest, warn
 from posx.reports.analysis.groups import group
 from posx.reports.analysis.series import Panel, Series
 from posx.reports.data.rows import Row
-from posx.reports.data.settings import TASK_KEYS, differing_keys, fingerprint, is_under, parsed
-from posx.reports.text import plain
+from posx.reports.data.settings import TASK_KEYS, differing_keys, fingerprint, is_under
+from posx.reports.text import counted, plain
 
 # An encoding's defaults can follow these sizes, and its own other options.
 _SIZES = ("model.width", "model.heads", "model.layers", "train.length")
@@ -47,7 +47,23 @@ def best(rows: list[Row], key: str) -> tuple[list[Row], list[Choice]]:
             runs |= {row.run_key for series in rivals for row in series.rows}
     if at_edge := [f"{c.label} on {c.task} ({c.chosen})" for c in choices if c.at_edge]:
         warn(f"the best {key} is at the edge of the grid for {'; '.join(at_edge)}; try beyond it")
+    for task in dict.fromkeys(choice.task for choice in choices):
+        if unequal := unequal_search([choice for choice in choices if choice.task == task]):
+            warn(f"--best {key} on {task}: {unequal}")
     return [row for row in rows if row.run_key in runs], choices
+
+
+def unequal_search(choices: list[Choice]) -> str:
+    """Empty if all of these chose among the same values. More tries favour a row."""
+    labels = defaultdict(list)
+    for choice in choices:
+        if choice.losses:
+            labels[tuple(choice.losses)].append(choice.label)
+    tried = (
+        f"{' and '.join(names)} had {counted(len(values), 'value')} ({', '.join(values)})"
+        for values, names in labels.items()
+    )
+    return f"the search was unequal: {'; '.join(tried)}" if len(labels) > 1 else ""
 
 
 def _check_key(panels: list[Panel], key: str) -> None:
@@ -81,7 +97,7 @@ def contests(members: list[Series], key: str) -> list[list[Series]]:
     for family in apart_from(["encoding"], members):
         for rivals in apart_from(_followers(family, key), family):
             # posx's own name for an encoding shows any option that the sizes did not give it.
-            names = {s.name for s in rivals if not parsed(s.rows[0].settings).get("label")}
+            names = {s.name for s in rivals if not s.users_label}
             found += apart_from([], rivals) if key in _SIZES and len(names) > 1 else [rivals]
     return found
 

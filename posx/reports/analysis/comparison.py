@@ -1,42 +1,52 @@
 """Differences from a baseline, paired by seed."""
 
 from dataclasses import dataclass
-from statistics import fmean
+from functools import cached_property
 
 from posx.errors import InputError, suggest
-from posx.reports.analysis.groups import distinguishing_keys
 from posx.reports.analysis.series import Panel, Series
 from posx.reports.analysis.statistics import MOST_SEEDS, Estimate, paired_difference, seeds_to_tell
-from posx.reports.data.settings import ENCODING_KEYS, fingerprint
+from posx.reports.data.settings import ENCODING_KEYS, distinguishing_keys, fingerprint
 from posx.tasks.metrics import METRICS, Metric
+
+CANT_TELL = "can't tell"
 
 
 @dataclass(frozen=True)
 class Difference:
-    estimate: Estimate
-    by_seed: dict[int, float]
+    """Between the scores of the same seeds."""
+
+    ours: list[float]
+    theirs: list[float]
+    seeds: list[int]
+    examples: int
     metric: Metric
-    within_test_error: bool  # the test examples alone leave this much doubt
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        return paired_difference(self.ours, self.theirs, self.examples, self.metric)
 
     @property
     def verdict(self) -> str:
         low, high = self.estimate.low, self.estimate.high
         if low is None or high is None or low <= 0 <= high:
-            return "can't tell"
+            return CANT_TELL
         return "better" if (low > 0) == self.metric.higher_is_better else "worse"
 
     @property
     def seeds_to_tell(self) -> int | None:
-        if self.verdict != "can't tell" or self.within_test_error:
+        if self.verdict != CANT_TELL:
             return None
-        return seeds_to_tell(list(self.by_seed.values()))
+        return seeds_to_tell(self.ours, self.theirs, self.examples, self.metric)
 
     @property
     def advice(self) -> str:
         """What it would take to tell."""
+        if self.verdict != CANT_TELL or len(self.seeds) < 2 or not self.estimate.mean:
+            return ""
         if count := self.seeds_to_tell:
             return f">{MOST_SEEDS} seeds" if count > MOST_SEEDS else f"~{count} seeds"
-        return "more examples" if self.within_test_error and self.estimate.mean else ""
+        return "more examples"
 
 
 def leaders(panel: Panel, score: str, length: int) -> list[Series]:
@@ -46,7 +56,9 @@ def leaders(panel: Panel, score: str, length: int) -> list[Series]:
     rivals = [series for series in means if series.variant.test == test]
     rivals.sort(key=lambda series: metric.gain(0, means[series]))
     for count in range(1, len(rivals) // 2 + 1):
-        gaps = (difference(a, b, score, length) for a in rivals[:count] for b in rivals[count:])
+        # The closest pair comes first, since it is the likeliest to end the search.
+        pairs = ((a, b) for a in reversed(rivals[:count]) for b in rivals[count:])
+        gaps = (difference(a, b, score, length) for a, b in pairs)
         if all(gap and gap.verdict == "better" for gap in gaps):
             return rivals[:count]
     return []
@@ -73,25 +85,21 @@ def pairings(panel: Panel, name: str) -> list[tuple[Series, Series | None]]:
 
 def other_settings(series: Series, baseline: Series) -> str | None:
     """`train.lr=0.01 against train.lr=0.02`, if more than the encoding sets the two apart."""
-    ours, theirs = distinguishing_keys([series, baseline])
-    return f"{series.spell(ours)} against {baseline.spell(theirs)}" if ours else None
+    if series.rows[0].pretrained != baseline.rows[0].pretrained:
+        return "only one of them is a pretrained model"
+    ours, theirs = distinguishing_keys([series.settings, baseline.settings], ENCODING_KEYS)
+    keys = list(dict.fromkeys([*ours, *theirs]))
+    return f"{series.spell(keys)} against {baseline.spell(keys)}" if keys else None
 
 
 def difference(series: Series, baseline: Series, score: str, length: int) -> Difference | None:
     ours, theirs = series.scores(score, length), baseline.scores(score, length)
-    seeds = [seed for seed in ours if seed in theirs]
-    if not seeds:
+    if not (seeds := [seed for seed in ours if seed in theirs]):
         return None
     examples = min(series.examples(length, seeds), baseline.examples(length, seeds))
-    metric = METRICS[score]
-    found = paired_difference(
-        [ours[s] for s in seeds], [theirs[s] for s in seeds], examples, metric
+    return Difference(
+        [ours[s] for s in seeds], [theirs[s] for s in seeds], seeds, examples, METRICS[score]
     )
-    # Seeds that all gave the means would leave only the doubt that comes from the examples.
-    means = ([fmean(side[seed] for seed in seeds)] * 2 for side in (ours, theirs))
-    floor = paired_difference(next(means), next(means), examples, metric)
-    doubt = len(seeds) > 1 and (floor.low or 0) <= 0 <= (floor.high or 0)
-    return Difference(found, {seed: ours[seed] - theirs[seed] for seed in seeds}, metric, doubt)
 
 
 def _candidates(panel: Panel, name: str) -> list[Series]:

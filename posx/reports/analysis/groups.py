@@ -5,8 +5,10 @@ way of training and of scoring on it, and each seed of a series is one set of we
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from posx.config.identity import PLAIN, Variant
 from posx.config.sections import ReportSettings
@@ -19,29 +21,29 @@ from posx.reports.data.settings import (
     ENCODING_KEYS,
     TASK_KEYS,
     differing_keys,
+    distinguishing_keys,
     fingerprint,
     is_under,
-    parsed,
-    recipe_defaults,
 )
 from posx.reports.text import plain
 
+Item = TypeVar("Item")
+
 _TASK_ORDER = ["copy", "recall"]
+_FINE_TUNING = ("train.init_from", "train.extend")  # which a label puts in words
 
 
 def group(rows: list[Row]) -> list[Panel]:
-    members: dict[tuple[str, str, int], list[Series]] = defaultdict(list)
+    members: dict[tuple[tuple[str, str], int], list[Series]] = defaultdict(list)
     for precision, runs in _trained_alike(merge(rows)):
-        first = runs[0][0]
-        task = {key: value for key, value in first.training.items() if is_under(key, TASK_KEYS)}
-        members[first.task, fingerprint(task), first.train_length] += _by_variant(runs, precision)
+        variants = _by_variant(runs, precision)
+        members[variants[0].task, runs[0][0].train_length] += variants
     panels = [
         Panel(series[0].rows[0].task_label, train_length, sorted(series, key=_order))
-        for (_, _, train_length), series in members.items()
+        for (_, train_length), series in members.items()
     ]
-    label_panels(panels)
-    for panel in panels:
-        label_series(panel.series)
+    _link_parents([series for panel in panels for series in panel.series])
+    _label(panels)
     return sorted(
         panels, key=lambda p: (_rank(p.rows[0].task, _TASK_ORDER), p.task, p.train_length)
     )
@@ -81,6 +83,19 @@ def _by_variant(runs: list[list[Row]], precision: str | None) -> list[Series]:
     return [Series(training, variant, own, solved) for variant, own in rows.items()]
 
 
+def _link_parents(members: list[Series]) -> None:
+    """To the parent's series on the same test, if there is one."""
+    by_run: dict[str, list[Series]] = defaultdict(list)
+    for series in members:
+        for run in {row.run for row in series.rows if not row.extension}:
+            by_run[run].append(series)
+    for series in members:
+        if stored := series.stored_parent:
+            found = by_run[stored["run"]]
+            same_test = [parent for parent in found if parent.variant == series.variant.test]
+            series.parent = next(iter(same_test or found), None)
+
+
 def _rank(name: str, order: Iterable[str]) -> tuple[int, str]:
     names = list(order)
     return names.index(name) if name in names else len(names), name
@@ -93,61 +108,64 @@ def _order(series: Series) -> tuple[Any, ...]:
     ]
     encoding, variant = _rank(series.encoding, ENCODINGS), series.variant
     # Options sort as numbers, after the plain encoding, and so not by the name that spells them.
-    name = series.name != series.encoding, parsed(series.rows[0].settings).get("label") or ""
-    return encoding, name, series.recipe, values, variant != PLAIN, str(variant)
+    name = series.name != series.encoding, series.users_label or ""
+    return (
+        bool(series.stored_parent),
+        encoding,
+        name,
+        series.recipe,
+        values,
+        variant != PLAIN,
+        str(variant),
+    )
 
 
-def label_panels(panels: list[Panel]) -> None:
-    """An edited task plug-in keeps its name, so its versions get their digests."""
-    by_task = defaultdict(list)
-    for panel in panels:
-        by_task[panel.task].append(panel)
-    for alike in by_task.values():
+def _label(panels: list[Panel]) -> None:
+    """A task plug-in that was edited keeps its name, so its versions get their hashes."""
+    for alike in _sharing(panels, attrgetter("task")):
         differing = differing_keys([panel.series[0].training for panel in alike])
         if hidden := [key for key in differing if is_under(key, TASK_KEYS)]:
             for panel in alike:
                 panel.task = f"{panel.task}, {panel.series[0].spell(hidden)}"
+    for panel in sorted(panels, key=attrgetter("train_length")):  # parents first
+        _label_series(panel.series)
 
 
-def label_series(members: list[Series]) -> None:
-    """After the encoding's name comes each setting that is not the same across the table."""
-    for series, keys in zip(members, distinguishing_keys(members), strict=True):
-        series.label_keys = keys
-    # A user's label can hide the encoding's options, and an edited plug-in keeps its name.
-    for alike in _sharing_a_label(members):
-        hidden = differing_keys([series.training for series in alike])
-        for series in alike:
-            series.label_keys = list(dict.fromkeys([*series.label_keys, *hidden]))
-    for alike in _sharing_a_label(members):
-        for series in alike:
-            series.label_keys = [*series.label_keys, "encoding"]
+def _label_series(members: list[Series]) -> None:
+    """After a row's name comes each setting in which it differs from the other rows of its kind.
 
-
-def distinguishing_keys(members: list[Series]) -> list[list[str]]:
-    """For each series, the keys that tell its training from the others', the encoding aside.
-
-    Among several recipes, that is the recipe's number and the departures from its own defaults.
+    Fine-tuned rows are a kind of their own, and a name that is the user's or a pretrained
+    model's needs no more while it is the only one.
     """
-    precisions = {series.training["precision"] for series in members} - {None}
-    keys = [
-        key
-        for key in differing_keys([series.training for series in members])
-        if not is_under(key, ENCODING_KEYS) and (key != "precision" or len(precisions) > 1)
-    ]
-    defaults = {number: recipe_defaults(number) for number in {s.recipe for s in members}}
-    if len(defaults) == 1 or not keys:
-        return [keys for _ in members]
-    return [
-        ["recipe", *(key for key in keys if s.training.get(key) != defaults[s.recipe].get(key))]
-        for s in members
-    ]
-
-
-def _sharing_a_label(members: list[Series]) -> list[list[Series]]:
-    by_label = defaultdict(list)
+    trainings, kinds = defaultdict(set), defaultdict(list)
     for series in members:
-        by_label[series.label].append(series)
-    return [alike for alike in by_label.values() if len(alike) > 1]
+        trainings[series.name].add(fingerprint(series.training))
+    seeds = {series.variant.seed for series in members}
+    for series in members:
+        series.label_keys, series.table_seed = [], min(seeds) if len(seeds) == 1 else 0
+        has_own_name = series.users_label or series.rows[0].pretrained
+        if not has_own_name or len(trainings[series.name]) > 1:
+            kinds[bool(series.stored_parent)].append(series)
+    for kind in kinds.values():
+        found = distinguishing_keys([s.settings for s in kind], [*ENCODING_KEYS, *_FINE_TUNING])
+        for series, keys in zip(kind, found, strict=True):
+            series.label_keys = keys
+    # A user's label can hide the encoding's options, and an edited plug-in keeps its name.
+    # A variant must not be what tells two trainings apart, since it reads as the same weights.
+    for label in (attrgetter("label"), attrgetter("paper_label")) * 2:
+        for alike in _sharing(members, lambda s, label=label: label(replace(s, variant=PLAIN))):
+            hidden = differing_keys([series.training for series in alike])
+            hidden = hidden or differing_keys([{"encoding": series.encoding} for series in alike])
+            for series in alike:
+                series.label_keys = list(dict.fromkeys([*series.label_keys, *hidden]))
+
+
+def _sharing(items: list[Item], text: Callable[..., str]) -> list[list[Item]]:
+    """The groups of several items whose texts read alike."""
+    by_text = defaultdict(list)
+    for item in items:
+        by_text[text(item).replace(" ", "")].append(item)
+    return [alike for alike in by_text.values() if len(alike) > 1]
 
 
 def arrange(panels: list[Panel], look: ReportSettings) -> list[Panel]:
@@ -157,8 +175,9 @@ def arrange(panels: list[Panel], look: ReportSettings) -> list[Panel]:
         panel.task = names.get(panel.task.lower(), panel.task)
         for series in panel.series:
             series.new_name = names.get(series.name.lower())
-        if names:  # two rows may now share a name
-            label_series(panel.series)
+    if names:  # two rows or tasks may now share a name
+        _label(panels)
+    for panel in panels:
         panel.series.sort(key=lambda series: _place(series, look.order))
         for series in panel.series:
             named = _place(series, look.highlight) < len(look.highlight)

@@ -1,7 +1,8 @@
-"""Intervals with the seed as the unit of replication."""
+"""Confidence intervals with the seed as the unit of replication."""
 
 import math
 import statistics
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -21,51 +22,78 @@ class Estimate:
 
 
 def estimate(scores: Sequence[float], examples: int, metric: Metric = EXACT_MATCH) -> Estimate:
-    """Student's 95% interval over seeds, within the metric's bounds.
-
-    Seeds that agree would give it no width, so for a share of examples it is widened to at least
-    Wilson's interval. All seeds share the test examples, so those count once.
-    """
-    mean = math.fsum(scores) / len(scores)
+    """Student's 95% interval over seeds, widened to at least `_least_interval`."""
+    mean = statistics.fmean(scores)
     if len(scores) < 2:
         return Estimate(mean, None, None)
     half, (least, most) = t_half_width(scores), metric.bounds
-    low, high = _over_examples(mean, examples, metric)
-    return Estimate(mean, max(least, min(low, mean - half)), min(most, max(high, mean + half)))
+    below, above = _least_interval(scores, len(scores), examples, metric)
+    return Estimate(mean, max(least, mean - max(half, below)), min(most, mean + max(half, above)))
 
 
 def paired_difference(
     ours: Sequence[float], theirs: Sequence[float], examples: int, metric: Metric = EXACT_MATCH
 ) -> Estimate:
-    """The paired t interval, widened likewise to at least Newcombe's."""
+    """The paired t interval, widened likewise."""
     differences = [a - b for a, b in zip(ours, theirs, strict=True)]
-    mean = math.fsum(differences) / len(differences)
+    mean = statistics.fmean(differences)
     if len(differences) < 2:
         return Estimate(mean, None, None)
     half, span = t_half_width(differences), metric.bounds[1] - metric.bounds[0]
-    a, b = math.fsum(ours) / len(ours), math.fsum(theirs) / len(theirs)
-    (a_low, a_high), (b_low, b_high) = (_over_examples(x, examples, metric) for x in (a, b))
-    below, above = math.hypot(a - a_low, b_high - b), math.hypot(a_high - a, b - b_low)
+    below, above = _newcombe(ours, theirs, len(ours), examples, metric)
     return Estimate(mean, max(-span, mean - max(half, below)), min(span, mean + max(half, above)))
 
 
-def _over_examples(score: float, examples: int, metric: Metric) -> tuple[float, float]:
-    return wilson(score, examples) if metric.bounds == (0, 1) else (score, score)
+def _least_interval(
+    scores: Sequence[float], seeds: float, examples: int, metric: Metric
+) -> tuple[float, float]:
+    """How far below and above its mean the interval of a share must extend.
+
+    Seeds that agree may all have missed another outcome, such as a model that works where theirs
+    fail. They also share the test examples, so those count once. A loss has no bound at which to
+    place a missed outcome.
+    """
+    if metric.bounds != (0, 1):
+        return 0, 0
+    mean = statistics.fmean(scores)
+    lows, highs = zip(wilson(mean, seeds, _variance(scores)), wilson(mean, examples), strict=True)
+    return mean - min(lows), max(highs) - mean
 
 
-def wilson(share: float, trials: int) -> tuple[float, float]:
+def _newcombe(
+    ours: Sequence[float], theirs: Sequence[float], seeds: float, examples: int, metric: Metric
+) -> tuple[float, float]:
+    """`_least_interval` of a difference, from those of its two sides."""
+    a, b = (_least_interval(side, seeds, examples, metric) for side in (ours, theirs))
+    return math.hypot(a[0], b[1]), math.hypot(a[1], b[0])
+
+
+def wilson(mean: float, trials: float, variance: float | None = None) -> tuple[float, float]:
+    """Wilson's score interval, extended to trials that lie anywhere from 0 to 1.
+
+    Each end is the mean of a mixture: the trials as they were seen, and a share w of an outcome
+    at that bound. With d the distance to the bound, w is the largest share for which the seen
+    mean is within Z standard errors: (w d)² = Z² (1 - w) (variance + w d²) / trials.
+    Trials of only 0 and 1, which is the default, give Wilson's own interval.
+    """
+    spread = mean * (1 - mean) if variance is None else variance
     pull = Z**2 / trials
-    centre = (share + pull / 2) / (1 + pull)
-    half = Z * math.sqrt(share * (1 - share) / trials + pull / (4 * trials)) / (1 + pull)
-    return max(0, min(share, centre - half)), min(1, max(share, centre + half))
+
+    def shift(distance: float) -> float:
+        if distance < 1e-12:
+            return 0
+        linear, square = pull * (distance**2 - spread), (1 + pull) * distance**2
+        root = math.sqrt(linear**2 + 4 * square * pull * spread)
+        return distance * min(1, (linear + root) / (2 * square))
+
+    return mean - shift(mean), mean + shift(1 - mean)
 
 
 def reach(
     scores: dict[int, float | None], train_length: int, metric: Metric = EXACT_MATCH
 ) -> int | None:
     """The longest tested length up to which the score holds, starting from the training length."""
-    held, first = None, scores.get(train_length)
-    metric = metric if first is None else metric.beside(first)
+    held = None
     for length in sorted(length for length in scores if length >= train_length):
         if (score := scores[length]) is None or not metric.holds(score):
             break
@@ -73,24 +101,41 @@ def reach(
     return held
 
 
-def seeds_to_tell(differences: Sequence[float]) -> int | None:
-    """How many would show a difference of this size and spread four times in five, up to 101."""
-    mean = math.fsum(differences) / len(differences)
-    if len(differences) < 2 or not mean:
+def seeds_to_tell(
+    ours: Sequence[float], theirs: Sequence[float], examples: int, metric: Metric = EXACT_MATCH
+) -> int | None:
+    """How many seeds like these would probably show their difference, up to 101.
+
+    The t test must have four chances in five, and the widened interval must exclude 0. None if
+    the test examples alone leave too much doubt, so that no number would do.
+    """
+    differences = [a - b for a, b in zip(ours, theirs, strict=True)]
+    mean = statistics.fmean(differences)
+
+    def clears_widening(count: float) -> bool:
+        below, above = _newcombe(ours, theirs, count, examples, metric)
+        return not -above <= mean <= below
+
+    if len(differences) < 2 or not clears_widening(math.inf):
         return None
     spread = statistics.stdev(differences)
 
     def is_enough(count: int) -> bool:
         width = _t_quantile(count - 1) + _t_quantile(count - 1, _POWER)
-        return width * spread / math.sqrt(count) <= abs(mean)
+        return width * spread / math.sqrt(count) <= abs(mean) and clears_widening(count)
 
-    return next(filter(is_enough, range(len(differences) + 1, MOST_SEEDS + 1)), MOST_SEEDS + 1)
+    counts = range(len(differences) + 1, MOST_SEEDS + 1)
+    return min(MOST_SEEDS + 1, counts.start + bisect_left(counts, True, key=is_enough))
 
 
 def t_half_width(values: Sequence[float]) -> float:
-    count, mean = len(values), math.fsum(values) / len(values)
-    variance = math.fsum((value - mean) ** 2 for value in values) / (count - 1)
-    return _t_quantile(count - 1) * math.sqrt(variance / count)
+    return _t_quantile(len(values) - 1) * math.sqrt(_variance(values) / (len(values) - 1))
+
+
+def _variance(values: Sequence[float]) -> float:
+    """`statistics.pvariance`, whose exact fractions are too slow for a large table."""
+    mean = statistics.fmean(values)
+    return statistics.fmean([(value - mean) ** 2 for value in values])
 
 
 @cache

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # A spreadsheet runs a cell that starts with one of these, so a quote goes before it.
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
+_HEADER = re.compile(r'(^|[,;\t])"?task_label"?([,;\t]|\s*$)')
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
 
 
@@ -49,10 +50,18 @@ def to_frame(rows: list[Row]) -> "DataFrame":
 
 
 def csv_reader(path: Path) -> "csv.DictReader[str]":
-    """Also as a spreadsheet saves it again, with semicolons or tabs."""
-    text = decode(files.read_bytes(path), path)
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    return csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    """Also as a spreadsheet saves it again: with semicolons or tabs, or under other lines."""
+    lines = list(io.StringIO(decode(files.read_bytes(path), path), newline=""))
+    start = next((place for place, line in enumerate(lines) if _HEADER.search(line)), None)
+    if start is None and any(map(str.strip, lines)):
+        raise InputError(f"{path}: not a table of posx's: no line names the column task_label")
+    start = start or 0
+    delimiter = max(",;\t", key="".join(lines[start : start + 1]).count)
+    # Blank lines stand in for those above the header, so that messages count lines rightly.
+    reader = csv.DictReader(["\n"] * start + lines[start:], delimiter=delimiter, strict=True)
+    for _ in range(start):
+        next(reader.reader)
+    return reader
 
 
 def read_csv(path: Path) -> list[Row]:

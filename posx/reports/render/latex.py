@@ -1,15 +1,17 @@
 """The report as booktabs tables, and each table as a file of its own for a paper."""
 
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
+from operator import attrgetter
 from statistics import fmean, stdev
 
-from posx.config.identity import PLAIN
-from posx.reports import outputs, tables
-from posx.reports.analysis.comparison import difference, leaders, other_settings, pairings
+from pylatexenc.latexencode import unicode_to_latex
+
+from posx.reports import tables
+from posx.reports.analysis.comparison import leaders
 from posx.reports.analysis.series import Panel, Series
 from posx.reports.document import Document
 from posx.reports.notes import UNSOLVED, under_table
@@ -19,19 +21,14 @@ from posx.tasks.metrics import METRICS
 
 _LENGTHS_PER_TABLE = 7
 _ROWS_PER_TABLE = 24
-_ESCAPES = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*"},  # `\\` would take them as its own
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': "''",
-    UNSOLVED: r"\dag{}",
-}
-_ACCENTS = set("\u0300\u0301\u0302\u0303\u0308\u030a\u0327")  # those that every font has
+# After `\\`, a bracket or star would be its argument. In the default font, a bare | is a dash.
+_ESCAPES = {"[": "{[}", "]": "{]}", "*": "{*}", "|": r"\textbar{}"}
+# The characters whose macros need no package. Any other would stop pdflatex.
+_IN_PLAIN_LATEX = re.compile(
+    "(?![«»ÐÞðþĄąĐđĘęĮįŉŊŋŲų])[ -~¡-žΑ-ΡΣ-Ωα-ωϑϕϵ‒-—‘’“”†-•…‰′″€⁰⁴-⁾ⁿ₀-₎ℓ™←-↕⇐⇒⇔"  # noqa: RUF001
+    "∀∂∃∆-∉∏∑−∗-√∝∞∧-∫∼≈≠≡≤≥≪≫⊂⊃⊆⊇⊕⊗⊙⊤⊥⋅⌈-⌋⟨⟩]"  # noqa: RUF001
+)
+_PAPER_LABEL = attrgetter("paper_label")
 
 _OPENING = r"""% Compiles alone, or through \input in a paper that loads booktabs and graphicx.
 \makeatletter
@@ -45,7 +42,6 @@ _OPENING = r"""% Compiles alone, or through \input in a paper that loads booktab
 \makeatother
 \posxbegin"""
 _TABLE_OPENING = "% Written by posx, for \\input. It needs the booktabs and graphicx packages.\n"
-_DAGGER = r"$^\dagger$"
 
 
 def escape(text: str) -> str:
@@ -65,12 +61,9 @@ def render(document: Document) -> str:
 
 @cache
 def _escape_character(character: str) -> str:
-    if character in _ESCAPES:
-        return _ESCAPES[character]
-    base, *marks = list(unicodedata.normalize("NFD", character))
-    printable = base.isascii() and base.isprintable() and set(marks) <= _ACCENTS
-    # pdflatex stops at a character that its fonts lack.
-    return character if printable and ord(character) < 0x100 else f"(U+{ord(character):04X})"
+    if _IN_PLAIN_LATEX.match(character):
+        return _ESCAPES.get(character) or unicode_to_latex(character)
+    return f"(U+{ord(character):04X})"
 
 
 def _floats(table: Table) -> list[str]:
@@ -82,18 +75,30 @@ def _floats(table: Table) -> list[str]:
 
 
 def _float(table: Table, rows: list[list[Cell]]) -> str:
+    caption = escape(" ".join([f"{table.title}.", *table.notes]))
+    return _table_float(caption, [[escape(text) for text in table.header]], _body(rows))
+
+
+def _body(rows: list[list[Cell]]) -> list[str]:
+    """Each row, with smaller lines below it for its intervals and remarks."""
     body = []
     for row in rows:
-        body.append(row_line([escape(cell.text) for cell in row]))
+        body.append(_line([_entry(cell) for cell in row]))
         lines = ((interval_text(cell), cell.remark, escape(cell.advice)) for cell in row)
         for details in zip(*lines, strict=True):
             if any(details):
-                body.append(row_line([text and rf"{{\scriptsize {text}}}" for text in details]))
-    caption = escape(" ".join([f"{table.title}.", *table.notes]))
-    return table_float(caption, [[escape(text) for text in table.header]], body)
+                body.append(_line([text and rf"{{\scriptsize {text}}}" for text in details]))
+    return body
 
 
-def table_float(caption: str, header: list[list[str]], body: list[str], label: str = "") -> str:
+def _entry(cell: Cell) -> str:
+    if not cell.is_difference:
+        return "--" if cell.text == tables.NOTHING else escape(cell.text)
+    is_clear = cell.remark.startswith(("better", "worse"))
+    return rf"$\mathbf{{{cell.text}}}$" if is_clear else f"${cell.text}$"
+
+
+def _table_float(caption: str, header: list[list[str]], body: list[str], label: str = "") -> str:
     """Its arguments are LaTeX. It shrinks if it is wider than the line."""
     return "\n".join(
         [
@@ -102,7 +107,7 @@ def table_float(caption: str, header: list[list[str]], body: list[str], label: s
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'r' * (len(header[-1]) - 1)}}}",
             r"\toprule",
-            *map(row_line, header),
+            *map(_line, header),
             r"\midrule",
             *body,
             r"\bottomrule",
@@ -112,62 +117,72 @@ def table_float(caption: str, header: list[list[str]], body: list[str], label: s
     )
 
 
-def row_line(cells: list[str]) -> str:
+def _line(cells: list[str]) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def write_tables(document: Document, folder: Path) -> Path:
-    """Returns the folder. Tables of posx's that no longer apply are removed from it."""
+def table_files(document: Document) -> dict[str, str]:
+    """Each table for a paper, by the name of its file."""
     texts: dict[str, str] = {}
-    for stem, caption, header, body in _tables(document):
-        while stem in texts:
-            stem += "-again"
-        texts[stem] = table_float(caption, header, body, f"tab:{stem}")
-    named = {f"{stem}.tex": f"{_TABLE_OPENING}{text}\n" for stem, text in texts.items()}
-    outputs.write_set(folder, named, "*.tex", _TABLE_OPENING)
-    return folder
-
-
-def _tables(document: Document) -> Iterator[tuple[str, str, list[list[str]], list[str]]]:
     for panel in document.panels:
-        stem = f"{file_stem(panel.task)}-{panel.train_length}"
-        where = escape(f"on {panel.task}, after training at length {panel.train_length}")
-        for score in panel.metrics:
-            title = f"{escape(METRICS[score].title.capitalize())} {where}"
-            yield f"{stem}-{score}", f"{title}. {_reading(panel)}", *_scores(panel, score)
-            pairs = pairings(panel, document.baseline) if document.baseline else []
-            if paired := [(series, base) for series, base in pairs if base]:
-                yield f"{stem}-{score}-difference", *_differences(panel, score, title, paired)
-        if cost := tables.cost_table(panel):
-            plain = [replace(series, variant=PLAIN) for series in panel.series]
-            names = {series.label: series.paper_label for series in plain}
-            rows = [[names[row[0].text], *(cell.text for cell in row[1:])] for row in cost.rows]
-            header = [[escape(text.capitalize()) for text in cost.header]]
-            body = [row_line([escape(text) for text in row]) for row in rows]
-            yield f"{stem}-cost", f"The mean cost of a run {where}.", header, body
+        for kind, caption, header, body in _paper_tables(panel, document.baseline):
+            stem = f"{file_stem(panel.task)}-{panel.train_length}-{kind}"
+            while stem in texts:
+                stem += "-again"
+            texts[stem] = _table_float(caption, header, body, f"tab:{stem}")
+    return {f"{stem}.tex": f"{_TABLE_OPENING}{text}\n" for stem, text in texts.items()}
 
 
-def _header(panel: Panel, *more: str) -> list[list[str]]:
+def _paper_tables(
+    panel: Panel, baseline: str | None
+) -> Iterator[tuple[str, str, list[list[str]], list[str]]]:
+    """The end of its file's name, its caption, its header and its body."""
+    training = "pretraining" if all(row.pretrained for row in panel.rows) else "training"
+    where = escape(f"on {panel.task}, after {training} at length {panel.train_length}")
+    for score in panel.metrics:
+        name = escape(METRICS[score].title.capitalize())
+        yield score, f"{name} {where}. {_reading(panel)}", *_scores(panel, score)
+        if tuned := panel.before_and_after:
+            caption = f"{name} on {escape(panel.task)}, before and after fine-tuning."
+            yield f"{score}-fine-tuning", f"{caption} {_reading(tuned)}", *_scores(tuned, score)
+        if baseline and (gaps := tables.difference_table(panel, score, baseline, _PAPER_LABEL)):
+            minus = gaps.title.removeprefix(f"{panel.title}: {METRICS[score].title}")
+            lines = [f"{minus}.", "Bold: the interval excludes 0.", *gaps.notes]
+            if any(row[0].text.endswith(UNSOLVED) for row in gaps.rows):
+                lines.append(f"{UNSOLVED}A seed of the row or its baseline did not learn the task.")
+            header = _header(panel, gaps.header[-gaps.trailing :])
+            body = _body([[replace(cell, advice="") for cell in row] for row in gaps.rows])
+            yield f"{score}-difference", f"{name} {where}, {escape(' '.join(lines))}", header, body
+    if cost := tables.cost_table(panel, _PAPER_LABEL):
+        caption = f"The cost of a run {where}. {escape(' '.join(cost.notes))}"
+        yield "cost", caption, [list(map(_capitalised, cost.header))], _body(cost.rows)
+
+
+def _capitalised(text: str) -> str:
+    return escape(text[0].upper() + text[1:])
+
+
+def _header(panel: Panel, more: list[str]) -> list[list[str]]:
     count = len(panel.lengths)
     above = ["", rf"\multicolumn{{{count}}}{{c}}{{Test length}}", *[""] * len(more)]
-    return [above, ["Encoding", *map(str, panel.lengths), *more]]
+    return [above, ["Encoding", *map(str, panel.lengths), *map(_capitalised, more)]]
 
 
 def _scores(panel: Panel, score: str) -> tuple[list[list[str]], list[str]]:
     best = {length: leaders(panel, score, length) for length in panel.lengths}
-    body = []
+    body, sizes = [], tables.size_columns(panel)
     for series in panel.series:
         cells = [_score(series, score, length, series in best[length]) for length in panel.lengths]
-        name = escape(series.paper_label) + _DAGGER * bool(series.unsolved_seeds)
-        body.append(row_line([name, *cells, series.solved_count]))
+        name = escape(series.paper_label + tables.unsolved_flag(series))
+        more = [series.solved_count, *(column[series] for column in sizes.values())]
+        body.append(_line([name, *cells, *(_entry(Cell(text)) for text in more)]))
     if chance := tables.chance_rows(panel, score):
         body.append(r"\midrule")
-    for name_cell, *levels, _, _ in chance:
-        name = escape(name_cell.text[0].upper() + name_cell.text[1:])
-        spaced = any(len(series.seeds) > 1 for series in panel.series)
-        pad = r"\phantom{$_{\pm.00}$}" * spaced
-        body.append(row_line([name, *(_dashed(cell.text) + pad for cell in levels), ""]))
-    return _header(panel, "Solved"), body
+    pad = r"\phantom{$_{\pm.00}$}" * any(len(series.seeds) > 1 for series in panel.series)
+    for label, *levels in chance:
+        cells = [_entry(cell) + pad for cell in levels]
+        body.append(_line([_capitalised(label.text), *cells, *[""] * (1 + len(sizes))]))
+    return _header(panel, ["solved", *sizes]), body
 
 
 def _score(series: Series, score: str, length: int, bold: bool) -> str:
@@ -183,7 +198,7 @@ def _score(series: Series, score: str, length: int, bold: bool) -> str:
 def _reading(panel: Panel) -> str:
     counts = sorted({len(series.seeds) for series in panel.series})
     if counts == [1]:
-        lines = ["Each entry is from one seed."]
+        lines = ["Each entry is from one seed."] * (not all(row.pretrained for row in panel.rows))
     else:
         seeds = f"{counts[0]} to " * (len(counts) > 1) + counted(counts[-1], "seed")
         lines = [
@@ -191,33 +206,7 @@ def _reading(panel: Panel) -> str:
             r"Bold entries beat all plain ones at their length, by 95\% intervals paired by seed.",
         ]
     if any(series.unsolved_seeds for series in panel.series):
-        lines.append(f"{_DAGGER}A seed did not learn the task at the training length.")
+        lines.append(escape(f"{UNSOLVED}A seed did not learn the task at the training length."))
+    if "ops" in tables.size_columns(panel):
+        lines.append(tables.OPERATIONS)
     return " ".join([*lines, *map(escape, under_table(panel))])
-
-
-def _differences(
-    panel: Panel, score: str, title: str, pairs: list[tuple[Series, Series]]
-) -> tuple[str, list[list[str]], list[str]]:
-    body, remarks = [], []
-    for series, baseline in pairs:
-        cells = []
-        for length in panel.lengths:
-            gap = difference(series, baseline, score, length)
-            text = f"{gap.estimate.mean:+.3f}" if gap else ""
-            is_clear = gap and gap.verdict != "can't tell"
-            cells.append(rf"$\mathbf{{{text}}}$" if is_clear else f"${text}$" if gap else "--")
-        unsolved = bool(series.unsolved_seeds or baseline.unsolved_seeds)
-        body.append(row_line([escape(series.paper_label) + _DAGGER * unsolved, *cells]))
-        if unlike := other_settings(series, baseline):
-            remarks.append(escape(f"{series.paper_label} was trained otherwise: {unlike}."))
-    if any(_DAGGER in line for line in body):
-        remarks.insert(0, f"{_DAGGER}A seed of the row or of its baseline did not learn the task.")
-    name = escape(replace(pairs[0][1], variant=PLAIN, label_keys=[]).paper_label)
-    caption = (
-        rf"{title}, minus that of {name}. Bold: the 95\% interval, paired by seed, excludes 0."
-    )
-    return " ".join([caption, *remarks]), _header(panel), body
-
-
-def _dashed(text: str) -> str:
-    return "--" if text == tables.NOTHING else text

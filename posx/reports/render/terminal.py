@@ -4,7 +4,9 @@ The columns are laid out here, since rich's own tables would cut numbers short t
 seconds on a large sweep.
 """
 
+import re
 import textwrap
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -14,9 +16,9 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
 
+from posx.reports import notes
 from posx.reports.document import Document
-from posx.reports.tables import Cell, Table, number, rounded_outwards
-from posx.tasks.metrics import METRICS, Metric
+from posx.reports.tables import Cell, Table, break_table, interval_ends, score_table, seed_table
 
 _BARS = "▁▂▃▄▅▆▇█"
 _BARS_PER_LINE = 7
@@ -34,48 +36,39 @@ def show(
     full: bool = False,
     with_cost: bool = False,
 ) -> None:
-    with_cost = with_cost or full
-    tables = [table for section in document.sections for table in section.tables(with_seeds)]
-    for table in filter(None, [document.choice_table, *tables, *document.cost_tables * with_cost]):
-        show_table(table, console)
-    legend = document.legend
-    if any(section.seeds for section in document.sections) and not with_seeds:
-        legend.append("Each bar is a seed; `posx report --seeds` prints them as numbers.")
+    """One table for each task, or with `full` all that the files have but the seeds."""
+    tables, legend = [document.choice_table], notes.marks(document.panels)
+    if full:
+        tables += [table for section in document.sections for table in section.tables(with_seeds)]
+        tables, legend = [*tables, *document.cost_tables], document.legend
+        if any(section.seeds for section in document.sections):
+            legend.append("Each bar is a seed; `posx report --seeds` prints them as numbers.")
+    else:
+        for panel in document.panels:
+            for score in panel.metrics if panel.asked_metrics else panel.metrics[:1]:
+                tables.append(score_table(panel, score, document.baseline))
+                tables.append(seed_table(panel, score) if with_seeds else None)
+    for table in filter(None, tables):
+        show_table(table if full else _without_bars(table), console)
     console.print(Text(" ".join(legend), style="dim"))
     for line in document.troubles:
         console.print(Text(line, style="red"), soft_wrap=True)
 
 
 def show_table(table: Table, console: Console) -> None:
-    for part in _fitted(table, console.width):
-        console.print(Text(part.title, style="bold"))
+    for place, part in enumerate(_fitted(table, console.width)):
+        console.print(Text("\n" * bool(place) + part.title, style="bold"))
         console.print(Segments(_laid_out(part, console.width)), end="", crop=False)
-        console.print(Text(" ".join(part.notes), style="dim"), end="\n\n" if part.notes else "\n")
+    console.print(Text(" ".join(table.notes), style="dim"), end="\n\n" if table.notes else "\n")
 
 
 def show_breaks(breaks: list[dict[str, Any]], console: Console) -> None:
-    for found in breaks:
-        metric = METRICS[found["metric"]]
-        holds, fails = (
-            f"{found[f'{side}_at']} ({_scored(found[f'{side}_score'], metric)} on "
-            f"{found[f'{side}_examples']} examples)"
-            for side in ("holds", "fails")
-        )
-        if not found["holds_at"]:
-            text = f"already fails at {fails}"
-        elif not found["fails_at"]:
-            text = f"still holds at {holds}, where the search ends; --lengths moves that end"
-        else:
-            text = (
-                f"holds at {holds}, and {'falls below' if metric.higher_is_better else 'passes'} "
-            )
-            text += f"{found['level']:.3g} at {fails}"
-        variant = "" if found["variant"] == "plain" else f" + {found['variant']}"
-        console.print(Text(f"{found['run']}, {found['label']}{variant}: {metric.title} {text}"))
+    for metric in dict.fromkeys(found["metric"] for found in breaks):
+        show_table(break_table([found for found in breaks if found["metric"] == metric]), console)
 
 
-def _scored(score: float | None, metric: Metric) -> str:
-    return "not finite" if score is None else number(score, metric)
+def _without_bars(table: Table) -> Table:
+    return replace(table, rows=[[replace(cell, seeds=[]) for cell in row] for row in table.rows])
 
 
 def _fitted(table: Table, width: int) -> list[Table]:
@@ -126,10 +119,9 @@ def _laid_out(table: Table, width: int) -> list[Segment]:
 def _lines(cell: Cell) -> Lines:
     lines: Lines = [(cell.text, _GREEN if cell.learned else None)]
     if cell.interval:
-        low, high = map(_short, rounded_outwards(cell.interval))
+        low, high = map(_short, interval_ends(cell))
         # A dash is narrower than brackets, but would be lost beside a minus sign.
-        is_difference = cell.text[0] in "+-"
-        lines.append((f"[{low},{high}]" if is_difference else f"{low}\N{EN DASH}{high}", _DIM))
+        lines.append((f"[{low},{high}]" if cell.is_difference else f"{low}\N{EN DASH}{high}", _DIM))
     if len(cell.seeds) > 1:
         bars = "".join(_BARS[int(shade * (len(_BARS) - 1) + 0.5)] for shade in cell.seeds)
         starts = range(0, len(bars), _BARS_PER_LINE)
@@ -138,9 +130,6 @@ def _lines(cell: Cell) -> Lines:
     return lines
 
 
-def _short(bound: float) -> str:
-    return (
-        str(int(bound))
-        if bound == int(bound)
-        else f"{bound:.2f}".removeprefix("0").replace("-0.", "-.")
-    )
+def _short(bound: str) -> str:
+    """`.95` and `1`"""
+    return re.sub(r"^(-?)0\.", r"\1.", re.sub(r"\.0+$", "", bound))

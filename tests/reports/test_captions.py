@@ -1,0 +1,227 @@
+"""Each table tells the whole story, since any of them may be read alone."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+import posx
+from posx.config.identity import Variant
+from posx.errors import PosxWarning
+from posx.reports.analysis.best import best
+from posx.reports.data.merge import merge
+from posx.reports.data.rows import run_rows, verdict
+from posx.reports.data.sources import folder_verdict
+from posx.reports.document import Document
+from posx.reports.render import latex, markdown, terminal
+from tests.helpers import tiny
+from tests.reports.made_up import edited, fine_tuned, made_up_folder, made_up_rows
+
+
+def seeds(scores, overrides=(), count=3, **columns):
+    first = made_up_rows(scores, overrides, **columns)
+    return [
+        edited(row, {"seed": seed}, seed=seed, run=row.run.replace("-s0-", f"-s{seed}-"))
+        for seed in range(count)
+        for row in first
+    ]
+
+
+def printed(document, **options):
+    console = Console(width=200)
+    with console.capture() as captured:
+        terminal.show(document, console, **options)
+    return captured.get()
+
+
+def standalone(document):
+    """Each table of report.md, of report.tex and of tables/."""
+    return [
+        *(part for part in markdown.render(document).split("\n#") if "| ---" in part),
+        *latex.render(document).split(r"\begin{table}")[1:],
+        *latex.table_files(document).values(),
+    ]
+
+
+@pytest.mark.slow
+def test_a_real_child_names_its_parents_row(cli):
+    child = {"init_from": "base", "extend": "linear", "length": 40}
+    posx.sweep(tiny(grid=[{"label": "base"}, {"train": child}]), device="cpu", workers=1)
+    tables = Path("results/tables")
+    for kind in ("exact_match", "cost"):
+        text = (tables / f"copy-40-{kind}.tex").read_text()
+        assert "RoPE, fine-tuned from base under linear" in text
+    assert "\nbase" in (tables / "copy-28-exact_match.tex").read_text()
+
+
+def test_every_table_of_a_child_says_from_what_and_under_what():
+    parent = seeds([1, 0.25], {"label": "base"}, train_seconds=1)
+    children = fine_tuned(seeds([1, 0.75], train_seconds=1), parent, 128, "yarn")
+    document = Document(parent + children + seeds([1, 0], {"encoding": "t5"}), baseline="t5")
+    own = [text for text in standalone(document) if "0.750" in text or "4,500 after" in text]
+    assert len(own) > 12 and all("fine-tuned from base under yarn" in t.lower() for t in own)
+    assert all(parent[0].run in text for text in own)
+    both = markdown.render(document).partition("before and after fine-tuning")[2].splitlines()
+    assert both[4].startswith("| base, trained at 64 (before) | 1.000") and "0.250" in both[4]
+    assert both[5].startswith("| rope, fine-tuned") and "0.750" in both[5]
+    assert "0.250" in latex.table_files(document)["copy-128-exact_match-fine-tuning.tex"]
+
+
+def test_children_of_several_parents_name_rows_that_exist():
+    parents = [seeds([1, 0], {"train.lr": lr}) for lr in (0.01, 0.5)]
+    children = [row for parent in parents for row in fine_tuned(seeds([1, 1]), parent, 128)]
+    before, after = Document([*parents[0], *parents[1], *children]).panels
+    assert {series.label for series in after.series} == {
+        f"rope, fine-tuned from ({series.label})" for series in before.series
+    }
+    assert {series.label for series in Document(children).panels[0].series} == {
+        f"rope, fine-tuned from rope, train.init_from={parent[0].run}" for parent in parents
+    }
+
+
+def test_each_row_of_a_paper_names_its_own_baseline_and_has_an_interval():
+    rows = []
+    for lr, theirs in ((0.01, 1), (0.5, 0)):
+        rows += seeds([1, theirs], {"train.lr": lr})
+        rows += seeds([1, 1 - theirs], {"train.lr": lr, "encoding": "alibi"})
+    text = latex.table_files(Document(rows, baseline="rope"))["copy-64-exact_match-difference.tex"]
+    assert r"ALiBi, train.lr=0.01 minus RoPE, train.lr=0.01 & $0.000$ & $\mathbf{-1.000}$" in text
+    assert r"ALiBi, train.lr=0.5 minus RoPE, train.lr=0.5 & $0.000$ & $\mathbf{+1.000}$" in text
+    assert "[0.20, 1.00]" in text and "[-1.00, -0.20]" in text  # 1 - sqrt(2) x 3.84 / 6.84
+
+
+def test_an_encodings_note_and_the_datas_are_under_every_table():
+    told = {"note": "is told the separators", "data": "a.txt; UTF-16", "train_seconds": 1}
+    rows = seeds([1] * 9, {"encoding": "t5"}, variant=Variant("window"), **told)
+    tables = standalone(Document(rows + seeds([1] * 9, train_seconds=1), baseline="rope"))
+    assert len(tables) > 20
+    assert all("t5: is told the separators" in text and "UTF-16" in text for text in tables)
+
+
+@pytest.mark.parametrize(("encoding", "stays"), [("rope", True), ("learned", False)])
+def test_only_the_note_on_untrained_rows_goes_under_an_extension(encoding, stays):
+    folder = made_up_folder([1], {"encoding": encoding})
+    (score,) = folder.path.glob("scores/*")
+    stored = json.loads(score.read_text())
+    stored["request"]["extend"] = "clamp"
+    extended = folder.read_scores(folder.path.name)[0][0].model_validate(stored)
+    record = folder.read_record().model_copy(update={"note": "a note"})
+    (row,) = run_rows(record, [], [extended])
+    assert (row.note == "a note") == stays
+
+
+def test_reach_is_a_lower_bound_where_the_longest_test_passed():
+    rows = made_up_rows([1, 1]) + made_up_rows([1, 1, 0], {"encoding": "t5"})
+    text = markdown.render(Document(rows))
+    assert "| rope | 1.000 | 1.000 | - | 1/1 | ≥128 |" in text and "| 0.000 | 1/1 | 128 |" in text
+
+
+def test_sizes_are_beside_the_scores_only_where_they_differ():
+    cost = {"train_seconds": 21.6, "cpu_seconds": 7.5, "operations": 1.234e12}
+    rows = made_up_rows([1], parameters=75_264, **cost)
+    alike = Document(rows + made_up_rows([1], {"encoding": "t5"}, parameters=75_392, **cost))
+    assert "params" not in markdown.render(alike)
+    assert "| rope | 75,264 | 4,500 | 1.23T | 7.5 | 21.6 |" in markdown.render(alike)
+    sink = Document(rows + made_up_rows([1], {"model.sink": True}, parameters=75_272, **cost))
+    assert "| rope, model.sink=true | 1.000 | 1/1 | ≥64 | 75.3k | 1.23T |" in markdown.render(sink)
+    assert (
+        "RoPE & 1.000 & 1/1 & 75.3k & 1.23T" in latex.table_files(sink)["copy-64-exact_match.tex"]
+    )
+
+
+def test_rounding_never_contradicts_a_verdict_or_signs_a_zero():
+    rows = seeds([1], loss=2.0)
+    for encoding, loss in (("t5", 2.004), ("alibi", 1.99993)):
+        rows += seeds([1], {"encoding": encoding}, loss=loss)
+    rows += seeds([0.9999], {"encoding": "nope"}, loss=2.0)
+    document = Document(rows, baseline="rope")
+    document.look = document.look.model_copy(update={"metrics": ["loss", "exact_match"]})
+    text = markdown.render(document)
+    assert "| +0.004 [0.004, 0.004] worse |" in text
+    assert "| -0.00007 [-0.00007, -0.00007] better |" in text
+    assert "| nope | 0.000 [-0.57, 0.57] | 3 |" in text and "-0.000 " not in text
+
+
+def test_an_unequal_search_is_said_under_the_scores():
+    rows = seeds([1], {"encoding": "t5"}, validation_loss=1)
+    for lr in (0.01, 0.02, 0.04):
+        rows += seeds([1], {"train.lr": lr}, count=2 + (lr > 0.01), validation_loss=abs(lr - 0.02))
+    unequal = "unequal: t5 had 1 value (0.02); rope had 3 values (0.01, 0.02, 0.04)"
+    with pytest.warns(PosxWarning, match="the search was unequal"):
+        kept, choices = best(rows, "train.lr")
+    document = Document(kept, choices=choices)
+    assert unequal in latex.table_files(document)["copy-64-exact_match.tex"]
+    assert [row[-1].text for row in document.choice_table.rows] == ["0, 1, 2", "0, 1"]
+
+
+def test_a_test_seed_that_all_rows_share_is_said_once():
+    rows = [
+        row
+        for encoding in ("rope", "t5")
+        for row in made_up_rows([1], {"encoding": encoding}, Variant(seed=7))
+    ]
+    text = printed(Document(rows))
+    assert text.count("eval.seed=7") == 1 and "+" not in text
+
+
+def test_a_users_label_stands_alone_and_the_set_up_explains_it():
+    rows = made_up_rows([1]) + made_up_rows([1], {"label": "brief", "train.steps": 99})
+    document = Document(rows)
+    assert [series.label for series in document.panels[0].series] == ["rope", "brief"]
+    assert document.set_up()["brief on copy, trained at 64"] == "train.steps=99"
+
+
+def test_the_terminal_has_one_table_for_each_task_unless_asked():
+    rows = seeds([1, 0, 0], train_seconds=1) + seeds([1, 1, 0], {"encoding": "alibi"})
+    document = Document(rows, baseline="rope")
+    brief, full = printed(document), printed(document, full=True)
+    assert brief.count("trained at 64") == 1 and brief.count("better") == 2
+    assert not any(word in brief for word in ("can't tell", "█", "†", "Reach is"))
+    assert all(word in full for word in ("token accuracy", "minus rope", "cost of a run", "█"))
+
+
+@pytest.mark.parametrize(("bits", "bigram", "solved"), [(8.07, 9.05, False), (3, 3.5, True)])
+def test_text_must_beat_a_uniform_guess_too(bits, bigram, solved):
+    text = {"metrics": "bits_per_byte", "bits_per_byte": bits, "baseline_bits": bigram}
+    rows = made_up_rows([1], solved=True, **text)
+    assert verdict(rows) is merge(rows)[0].solved is solved
+
+
+@pytest.mark.parametrize(("scores", "solved"), [([], None), ([0.5, 1], False), ([0.9, 0], True)])
+def test_a_folder_has_no_verdict_until_it_is_scored(scores, solved):
+    assert folder_verdict(made_up_folder(scores)) is solved
+
+
+def test_a_pretrained_model_is_measured_against_itself_and_never_unsolved():
+    changes = {"model": {"pretrained": {"hash": "ab"}}, "train": {"length": 64}}
+    columns = {"label": "pythia", "parameters": 70_000_000, "train_seconds": 0, "steps": 0}
+    rows = [edited(row, changes, **columns) for row in made_up_rows([0.6, 0.55, 0.5])]
+    document = Document(rows)
+    text = markdown.render(document)
+    assert "pretrained at 64" in text and "| pythia | 0.600 | 0.550 | 0.500 | - | 128 |" in text
+    assert not any(word in text for word in ("†", "is solved", "seconds", "=off", "One seed"))
+    assert verdict(rows) is merge(rows)[0].solved is None
+
+
+@pytest.mark.slow
+def test_a_large_table_takes_time_in_proportion_to_its_rows():
+    first = seeds([1, 1, 1])
+
+    def seconds(count):
+        rows = [
+            edited(row, {"label": f"r{n}", "encoding": {"name": "rope", "base": 2 + n}})
+            .model_copy(update={"run": f"{row.run}{n}", "label": f"r{n}"})
+            .model_copy(update={"exact_match": 1 - n / count, "token_accuracy": 1 - n / count})
+            for n in range(count)
+            for row in first
+        ]
+        start, document = time.process_time(), Document(rows, baseline="r0")
+        document.summary(), markdown.render(document), latex.render(document)
+        latex.table_files(document)
+        return time.process_time() - start
+
+    seconds(5)
+    small, large = seconds(50), seconds(400)
+    assert large < 16 * small
