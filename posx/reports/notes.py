@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from posx.config.identity import PLAIN, spell
+from posx.errors import counted
 from posx.reports.analysis.best import Choice, unequal_search
 from posx.reports.analysis.series import Panel, Series
 from posx.reports.data.settings import (
@@ -16,7 +17,7 @@ from posx.reports.data.settings import (
     recipe_defaults,
     spell_setting,
 )
-from posx.reports.text import counted, plain
+from posx.reports.text import plain
 from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
 
 UNSOLVED = "†"

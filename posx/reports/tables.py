@@ -77,19 +77,16 @@ def number(score: float, metric: Metric = EXACT_MATCH) -> str:
     return f"{shown:.3f}"
 
 
-def rounded_outwards(interval: tuple[float, float], digits: int = 2) -> tuple[float, float]:
-    (low, high), scale = interval, 10**digits
-    return math.floor(low * scale + 1e-9) / scale, math.ceil(high * scale - 1e-9) / scale
-
-
 def interval_ends(cell: Cell) -> list[str]:
-    """A difference gets more digits where two would make its interval seem to include 0."""
+    """Rounded outwards. A difference gets more digits where two would seem to include 0."""
     if not cell.interval:
         return []
     digits, (low, high) = 2, cell.interval
     if cell.is_difference and not low <= 0 <= high:
         digits = max(2, _digits_to_show(low), _digits_to_show(high))
-    return [f"{end:.{digits}f}" for end in rounded_outwards(cell.interval, digits)]
+    scale = 10**digits
+    ends = math.floor(low * scale + 1e-9), math.ceil(high * scale - 1e-9)
+    return [f"{end / scale:.{digits}f}" for end in ends]
 
 
 def _digits_to_show(value: float) -> int:

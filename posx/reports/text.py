@@ -3,6 +3,7 @@
 import re
 
 from posx.encodings import CLASS_NAMES
+from posx.errors import counted as counted
 
 # Control characters, line separators, overrides of the writing direction, and lone surrogates.
 _UNPRINTABLE = re.compile(
@@ -25,10 +26,6 @@ def plain(text: str) -> str:
     """One line that can't steer a terminal or break a file."""
     cleaned, count = _UNPRINTABLE.subn(" ", text)
     return cleaned.strip() if count else text
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def file_stem(text: str) -> str:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from posx.config.identity import PLAIN, spell
-from posx.errors import InputError, suggest, warn
+from posx.errors import InputError, counted, suggest, warn
 from posx.reports.analysis.groups import group
 from posx.reports.analysis.series import Panel, Series
 from posx.reports.data.rows import Row
 from posx.reports.data.settings import TASK_KEYS, differing_keys, fingerprint, is_under
-from posx.reports.text import counted, plain
+from posx.reports.text import plain
 
 # An encoding's defaults can follow these sizes, and its own other options.
 _SIZES = ("model.width", "model.heads", "model.layers", "train.length")

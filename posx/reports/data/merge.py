@@ -7,7 +7,6 @@ from decimal import Decimal
 from posx.config.identity import PLAIN, Variant
 from posx.errors import warn
 from posx.reports.data.rows import Row, merit, verdict, with_verdict
-from posx.reports.data.rows import deciding_row as deciding_row
 
 
 def merge(rows: Iterable[Row]) -> list[Row]:

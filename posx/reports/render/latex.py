@@ -10,13 +10,14 @@ from statistics import fmean, stdev
 
 from pylatexenc.latexencode import unicode_to_latex
 
+from posx.errors import counted
 from posx.reports import tables
 from posx.reports.analysis.comparison import leaders
 from posx.reports.analysis.series import Panel, Series
 from posx.reports.document import Document
 from posx.reports.notes import UNSOLVED, under_table
 from posx.reports.tables import Cell, Table, interval_text
-from posx.reports.text import counted, file_stem
+from posx.reports.text import file_stem
 from posx.tasks.metrics import METRICS
 
 _LENGTHS_PER_TABLE = 7

@@ -34,7 +34,6 @@ def show(
     console: Console,
     with_seeds: bool = False,
     full: bool = False,
-    with_cost: bool = False,
 ) -> None:
     """One table for each task, or with `full` all that the files have but the seeds."""
     tables, legend = [document.choice_table], notes.marks(document.panels)
