@@ -13,6 +13,8 @@ __version__ = "0.2.0"
 _TASKS = "Addition Copy FlipFlop MQAR MQMTAR Parity Recall Reverse Sort Text Zoology"
 # Imported on first use, so that `posx --help` and `posx report` never load torch.
 _HOMES = {
+    "Attention": "posx.model.attention.layer",
+    "Cache": "posx.model.attention.cache",
     "Block": "posx.encodings.base",
     "Encoding": "posx.encodings.base",
     "Options": "posx.options",
@@ -24,6 +26,7 @@ _HOMES = {
     "build_encoding": "posx.api",
     "catalogue": "posx.api",
     "check": "posx.api",
+    "coordinates": "posx.encodings.structure",
     "evaluate": "posx.api",
     "figures": "posx.api",
     "init": "posx.api",

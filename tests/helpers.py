@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 import yaml
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import posx
 from posx.encodings import ENCODINGS
@@ -126,22 +125,3 @@ def documented(page, name):
     """The code block of a page under docs/ whose first line is `# name`."""
     text = (ROOT / "docs" / page).read_text()
     return re.search(rf"```\w+\n(# {re.escape(name)}\n.*?)```", text, re.S)[1]
-
-
-class _Counting(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        free = operation.is_view or operation.overloadpacket in _NO_KERNEL
-        self.count += not free
-        return operation(*args, **(kwargs or {}))
-
-
-_NO_KERNEL = (torch.ops.aten._unsafe_view, torch.ops.aten.empty, torch.ops.aten.empty_like)
-
-
-def count_operations(work):
-    """The operations that compute or copy, each of which is at least one launch on a GPU."""
-    with _Counting() as counter:
-        work()
-    return counter.count

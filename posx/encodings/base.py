@@ -5,19 +5,30 @@ Shapes: B examples, H heads, T tokens, Q queries, K keys, D model width, d head 
 """
 
 import inspect
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+import torch.nn.functional as F
 from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
 from posx import limits, options
-from posx.errors import InputError
+from posx.errors import InputError, OptionError
 
 # The hooks that no fused kernel can stand in for.
 REWRITING_HOOKS = ("replace_product", "adjust_logits", "replace_softmax")
+WEIGHT_HOOKS = ("score", "value", *REWRITING_HOOKS)
+LAYER_HOOKS = (
+    *("before_sublayer", "query_key", "prepare", *WEIGHT_HOOKS),
+    *("replace_attention", "advance_state", "adjust_output"),
+)
+# A hook that another stands in for by default.
+_IMPLIED_BY = {"embed": "embed_tokens", "replace_attention": "advance_state"}
+
+State = tuple[Tensor, ...]  # of a recurrent layer, each with the batch first
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,7 @@ class Sizes:
     train_length: int
     max_position: int  # the highest position id that training uses
     max_distance: int  # the longest distance, in position ids, that training uses
+    separators: tuple[int, ...] = ()  # the tokens at which the task's segments start
 
     @property
     def head_width(self) -> int:
@@ -48,6 +60,9 @@ class Block:
     keys: slice
     inputs: Tensor | None = None  # [B, T, D], the layer's normalised input, whole
     prepared: Any = None  # what `prepare` returned for this layer
+    v: Tensor | None = None  # [B, H, K, d]
+    tokens: Tensor | None = None  # [B, T], of the whole sequence
+    sink: Tensor | None = None  # [H], a logit that joins each softmax
 
     @property
     def query_positions(self) -> Tensor:
@@ -78,8 +93,11 @@ class Block:
         if (queries, keys) == (self.queries, self.keys):
             return self
         q = self.q[:, :, queries.start - self.queries.start : queries.stop - self.queries.start]
-        k = self.k[:, :, keys.start - self.keys.start : keys.stop - self.keys.start]
-        return replace(self, q=q, k=k, queries=queries, keys=keys)
+        if keys == self.keys:
+            return replace(self, q=q, queries=queries)
+        own = slice(keys.start - self.keys.start, keys.stop - self.keys.start)
+        v = None if self.v is None else self.v[:, :, own]
+        return replace(self, q=q, k=self.k[:, :, own], v=v, queries=queries, keys=keys)
 
 
 @dataclass(frozen=True)
@@ -129,14 +147,26 @@ class Encoding(nn.Module):
     # What makes it fast.
     distance_only: bool = False  # `score` depends on nothing but layer, head and distance
     constant_past: int | None = None  # `score` and `value` treat all keys this far back alike
+    cache_lookback: int | None = 0  # tokens that hooks read before a query's keys; None for all
+    turns_keys_once: bool = True  # `query_key` goes by each token alone, alike in every head
 
     test_length: int  # only in a test-time method
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        # A parent's claim was about the parent's `score`.
+        # A parent's claims and shortcuts were about the parent's hooks.
         if "score" in vars(cls) and "distance_only" not in vars(cls):
             cls.distance_only = False
+        for hook, shortcut in (("score", "sparse_score"), ("replace_product", "far_product")):
+            if _changes_before_claiming(cls, {hook}, shortcut):
+                setattr(cls, shortcut, getattr(Encoding, shortcut))
+        if _changes_before_claiming(cls, {"query_key"}, "turns_keys_once"):
+            cls.turns_keys_once = False
+        reading = {"embed", "embed_tokens", *LAYER_HOOKS} - {"advance_state"}
+        if vars(cls).get("distance_only"):
+            reading.remove("score")
+        if _changes_before_claiming(cls, reading, "cache_lookback"):
+            cls.cache_lookback = None
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__()
@@ -168,11 +198,39 @@ class Encoding(nn.Module):
 
     @classmethod
     def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        """Where it can be large, so that a model which can't fit is refused before it is built."""
-        return 0
+        """So that a model which can't fit is refused before it is built.
+
+        A plug-in counts as its built-in base, since its own code may not suit the meta device.
+        """
+        base = next(kind for kind in cls.__mro__ if kind.__module__.startswith("posx.encodings."))
+        if not base.learned:  # type: ignore[attr-defined]
+            return 0
+        with torch.device("meta"):
+            named = base(options, sizes).named_parameters()
+        return sum(parameter.numel() for name, parameter in named if name != "log_scale")
+
+    @classmethod
+    def outline(cls, options: Any, sizes: Sizes) -> "Encoding":
+        """A stand-in with no tables of its own, which only says what applies in each layer."""
+        empty = cls.__new__(cls)
+        Encoding.__init__(empty, options, sizes)
+        return empty
+
+    @classmethod
+    def has_hook(cls, hook: str) -> bool:
+        own = getattr(cls, hook) is not getattr(Encoding, hook)
+        return own or (hook in _IMPLIED_BY and cls.has_hook(_IMPLIED_BY[hook]))
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         """x [B, T, D] and positions [T] or [B, T] -> [B, T, D], once, before the first layer."""
+        return x
+
+    def embed_tokens(self, x: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+        """`embed`, for an encoding that also reads the tokens [B, T]."""
+        return self.embed(x, positions)
+
+    def before_sublayer(self, x: Tensor, layer: int, sublayer: str) -> Tensor:
+        """The normalised input [B, T, D] of "attention" or "feed_forward" -> the same."""
         return x
 
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
@@ -203,8 +261,58 @@ class Encoding(nn.Module):
         """A term [B, H, Q, d] added to the output, given the weights [B, H, Q, K]."""
         return None
 
+    def replace_attention(self, block: Block) -> Tensor:
+        """[B, H, T, d] in place of attention itself. The block has every token's query."""
+        return self.advance_state(block, None)[0]
+
+    def advance_state(self, block: Block, state: State | None) -> tuple[Tensor, State]:
+        """A recurrent layer's output [B, H, T, d] on a block of new tokens, and its next state."""
+        raise NotImplementedError
+
+    def adjust_output(self, block: Block, output: Tensor) -> Tensor:
+        """[B, H, Q, d] -> the same, once a layer, before the output projection."""
+        return output
+
+    def sparse_score(self, block: Block) -> tuple[Tensor, Tensor] | None:
+        """Where `score` hides all but n keys: their indices [B|1, Q, n], and bias [B|1, H|1, Q, n].
+
+        A bias of -inf marks a slot that is unused, or that repeats another.
+        """
+        return None
+
+    def far_product(self, block: Block) -> tuple[int, Tensor, Tensor] | None:
+        """Where `replace_product` is q.k up to some distance: that, and the q and k past it."""
+        return None
+
     def overrides(self, hook: str) -> bool:
-        return getattr(type(self), hook) is not getattr(Encoding, hook)
+        return self.has_hook(hook)
+
+    def in_layers(self) -> Iterator["Encoding"]:
+        return map(self.at_layer, range(self.sizes.layers))
+
+    @property
+    def attends(self) -> bool:
+        """Whether any layer keeps attention itself."""
+        return not all(own.overrides("replace_attention") for own in self.in_layers())
+
+    def check_layers(self, sink: bool = False) -> None:
+        """Raises OptionError for anything that a layer would have to ignore."""
+        for layer, own in enumerate(self.in_layers()):
+            if own.overrides("replace_attention"):
+                settings = {
+                    "window": own.attention_window,
+                    "log-length scale": own.log_scale is not None,
+                    "entmax": own.uses_entmax,
+                    "logit_noise": own.logit_noise_std,
+                    **{f"`{hook}` hook": own.overrides(hook) for hook in WEIGHT_HOOKS},
+                }
+                if unused := [name for name, is_set in settings.items() if is_set]:
+                    problem = f"attention is replaced in layer {layer}, so it has no {unused[0]}"
+                    raise OptionError("", f"{problem}; keep that to other layers with `layers`")
+            elif sink and own.overrides("replace_softmax"):
+                raise OptionError("", f"the softmax is replaced in layer {layer}, so drop the sink")
+        if sink and not self.attends:
+            raise OptionError("", "no layer has a softmax, so drop the sink")
 
     def at_layer(self, layer: int) -> "Encoding":
         """What attention uses in this layer, so that each layer keeps its own fast path."""
@@ -216,14 +324,16 @@ class Encoding(nn.Module):
         """A copy that is stretched to `length` by one of its `extensions`."""
         if method not in self.extensions:
             raise InputError(f"{type(self).__name__} has no extension '{method}'")
-        stretched = deepcopy(self)
-        for part in stretched.modules():  # itself, and any encoding that it wraps
-            if isinstance(part, Encoding) and method in part.extensions:
-                part._take_extension(Extension(method, length))
+        # Itself, and any encoding that it wraps.
+        parts = [p for p in self.modules() if isinstance(p, Encoding) and method in p.extensions]
+        stretched, twins = copy_as(self, {part: part.class_under(method) for part in parts})
+        for twin in twins:
+            twin.extension = Extension(method, length)
         return stretched
 
-    def _take_extension(self, extension: Extension) -> None:
-        self.extension = extension
+    def class_under(self, method: str) -> "type[Encoding]":
+        """For an extension that needs other hooks."""
+        return type(self)
 
     def load_parent_state(self, state: dict[str, Tensor]) -> None:
         """Train on from a run of this encoding. Raises RuntimeError if its tensors don't fit."""
@@ -233,6 +343,27 @@ class Encoding(nn.Module):
         scales = {key for key in own.keys() ^ state.keys() if key.endswith("log_scale")}
         kept = {key: own[key] for key in (scales | fresh) & own.keys() if key.endswith("log_scale")}
         self.load_state_dict({**{k: v for k, v in state.items() if k not in scales}, **kept})
+
+
+def _changes_before_claiming(cls: type, hooks: set[str], claim: str) -> bool:
+    """Whether a hook is newer than the claim, which was then about other code."""
+    for kind in cls.__mro__:
+        if claim in vars(kind):
+            return False
+        if hooks & vars(kind).keys():
+            return True
+    return False
+
+
+def copy_as(
+    encoding: Encoding, classes: dict[Encoding, type[Encoding]]
+) -> tuple[Encoding, list[Encoding]]:
+    """A deep copy in which these parts have these classes, and the copies of those parts."""
+    twins = [kind.__new__(kind) for kind in classes.values()]
+    copies: dict[int, Any] = dict(zip(map(id, classes), twins, strict=True))
+    for part, twin in zip(classes, twins, strict=True):
+        vars(twin).update(deepcopy(vars(part), copies))
+    return deepcopy(encoding, copies), twins
 
 
 NO_OPTIONS = Encoding.Options.model_validate({})
@@ -253,3 +384,20 @@ def layer_input(block: Block, reader: str) -> Tensor:
     if block.inputs is None:
         raise InputError(f"{reader} reads the layer's input: pass inputs=[B, T, D] to attend")
     return block.inputs
+
+
+def block_tokens(block: Block, reader: str) -> Tensor:
+    """[B, T]"""
+    if block.tokens is None:
+        raise InputError(f"{reader} reads the tokens: pass tokens=[B, T]")
+    return block.tokens
+
+
+def causal_conv(x: Tensor, taps: Tensor, earlier: Tensor | None = None) -> Tensor:
+    """Depthwise: x [B, T, C] and taps [n, C], oldest first. `earlier` [B, n - 1, C] precedes x."""
+    count, length = len(taps), x.shape[1]
+    padded = F.pad(x, (0, 0, count - 1, 0)) if earlier is None else torch.cat([earlier, x], dim=1)
+    total = x * taps[-1]
+    for tap in range(count - 1):
+        total = torch.addcmul(total, padded[:, tap : tap + length], taps[tap])
+    return total

@@ -8,6 +8,7 @@ class Binary(Encoding):
     """Adds bit c of the position to dimension c: the jagged ancestor of the sinusoids."""
 
     point = "embedding"
+    cache_lookback = 0
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         # Bit 63, the sign, is 0, and a longer shift is undefined.

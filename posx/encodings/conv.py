@@ -5,9 +5,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from posx import limits
 from posx.encodings.base import Encoding, Sizes
-from posx.errors import OptionError, warn
+from posx.errors import warn
 
 _CPU_PIECE = 1024  # tokens at a time in scoring, since their windows hold `kernel` copies of each
 
@@ -31,12 +30,6 @@ class Conv(Encoding):
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
-        if (count := cls.parameter_count(options, sizes)) > limits.PARAMETERS:
-            raise OptionError(
-                "kernel",
-                f"{count:,} parameters, past the limit of {limits.PARAMETERS:,}; "
-                "lower kernel or model.width",
-            )
         if options.kernel > sizes.train_length:
             warn(
                 f"conv: distances {sizes.train_length}..{options.kernel - 1} stay untrained; "
@@ -44,9 +37,9 @@ class Conv(Encoding):
             )
         return {}
 
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return options.kernel * sizes.width**2
+    @property
+    def cache_lookback(self) -> int:  # type: ignore[override]
+        return self.options.kernel - 1
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         earlier, length = self.options.kernel - 1, x.shape[1]

@@ -21,6 +21,7 @@ class CoPE(Encoding):
     relative = True
     learned = True
     paper = "Golovneva et al. 2024, arXiv:2405.18719"
+    cache_lookback = 0
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
@@ -29,10 +30,6 @@ class CoPE(Encoding):
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
         return {"positions": options.positions or max(2, sizes.train_length // 4)}
-
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return sizes.layers * options.positions * sizes.head_width
 
     def adjust_logits(self, block: Block, logits: Tensor) -> Tensor:
         last = self.options.positions - 1

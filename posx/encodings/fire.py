@@ -21,6 +21,7 @@ class FIRE(Encoding):
     learned = True
     shift_exception = "it divides each distance by a function of the query's position"
     paper = "Li et al. 2024, arXiv:2310.04418"
+    cache_lookback = 0
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
@@ -45,10 +46,6 @@ class FIRE(Encoding):
                 f"position is {sizes.max_position}; lower it"
             )
         return {"threshold": threshold}
-
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return sizes.layers * (2 + options.hidden * (2 + sizes.heads))
 
     def score(self, block: Block) -> Tensor:
         c = self.log_c[block.layer].float().exp()

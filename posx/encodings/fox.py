@@ -14,14 +14,11 @@ class FoX(Encoding):
     relative = True
     learned = True
     paper = "Lin et al. 2025, arXiv:2503.02130"
+    cache_lookback = 0
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
         self.gates = nn.ModuleList(nn.Linear(sizes.width, sizes.heads) for _ in range(sizes.layers))
-
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return sizes.layers * sizes.heads * (sizes.width + 1)
 
     def prepare(self, block: Block) -> Tensor:
         """[B, H, T] prefix sums. In float32 they would err by 0.002 at 32,768 tokens."""

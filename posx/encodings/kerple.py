@@ -21,9 +21,5 @@ class KERPLE(Encoding):
         self.log_a = nn.Parameter(torch.linspace(1, -2, sizes.heads)[:, None, None].clone())
         self.log_b = nn.Parameter(torch.zeros(sizes.heads, 1, 1))
 
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return 2 * sizes.heads
-
     def score(self, block: Block) -> Tensor:
         return -self.log_a.float().exp() * torch.log1p(self.log_b.float().exp() * block.distance)

@@ -1,13 +1,14 @@
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.func import debug_unwrap
 
 from posx.encodings.base import Encoding, Extension, Sizes
+from posx.encodings.positions import stay_in_trained_range
 
 
 class Learned(Encoding):
@@ -21,22 +22,21 @@ class Learned(Encoding):
     paper = "Gehring et al. 2017, arXiv:1705.03122"
     note = "positions past the trained table get untrained rows"
     extensions = ("clamp", "interpolate")
+    cache_lookback = 0
 
     seed: Tensor
 
     def __init__(self, options: Options, sizes: Sizes) -> None:
         super().__init__(options, sizes)
         self.register_buffer("seed", torch.randint(2**31, ()))
-        self.table = nn.Parameter(self._initial_rows(torch.arange(sizes.max_position + 1)))
+        rows = torch.empty(sizes.max_position + 1, sizes.width)
+        self.table = nn.Parameter(
+            rows if rows.is_meta else self._initial_rows(torch.arange(len(rows)))
+        )
 
     @classmethod
     def applicable_extensions(cls, options: Options) -> tuple[str, ...]:
-        # Randomised positions keep to the trained range at any length, so nothing is stretched.
-        return () if options.randomized else cls.extensions
-
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return (sizes.max_position + 1) * sizes.width
+        return () if stay_in_trained_range(options) else cls.extensions
 
     def load_parent_state(self, state: dict[str, Tensor]) -> None:
         """At a greater length the table grows, by the untrained rows that scoring gave it."""
@@ -51,7 +51,7 @@ class Learned(Encoding):
         rows, last = self._rows(positions), self.sizes.max_position
         # Looking at the positions is free on the CPU, but would make the host wait for a GPU.
         # Unwrapped, they are those of all the runs in a stack.
-        if positions.is_cpu and debug_unwrap(positions).max() <= last:
+        if positions.is_cpu and not is_compiling() and debug_unwrap(positions).max() <= last:
             return x + rows
         untrained = self._initial_rows(positions).to(rows.dtype)
         return x + torch.where(positions[..., None] > last, untrained, rows)

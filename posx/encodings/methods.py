@@ -1,14 +1,14 @@
 """Test-time methods: classes whose hooks take the place of a trained encoding's."""
 
 from collections.abc import Callable
-from copy import copy, deepcopy
-from functools import cache
+from copy import copy
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
 
 from posx.encodings import ENCODINGS
-from posx.encodings.base import NO_OPTIONS, Encoding
+from posx.encodings.base import NO_OPTIONS, Encoding, copy_as
 
 WINDOW = "window"  # the extension that every encoding has
 
@@ -17,14 +17,14 @@ def extend(encoding: Encoding, method: str | type[Encoding], length: int, traine
     """The encoding at a test length, after training at `trained`. It is itself left as it was."""
     if isinstance(method, str):
         if method == WINDOW and method not in encoding.extensions:
-            return _InEveryLayer(encoding, lambda part: _narrow(part, trained))
+            return _InEveryLayer(encoding, partial(_narrowed, trained))
         return encoding.extended(method, length)
     if (target := target_of(method)) is Encoding:
-        return _InEveryLayer(encoding, lambda part: mix_in(method, part, length))
-    changed = deepcopy(encoding)
-    for part in changed.modules():
-        if isinstance(part, target):
-            mix_in(method, part, length)
+        return _InEveryLayer(encoding, partial(_under_method, method, length))
+    parts = [part for part in encoding.modules() if isinstance(part, target)]
+    changed, twins = copy_as(encoding, {part: combined(method, type(part)) for part in parts})
+    for part, twin in zip(parts, twins, strict=True):
+        _hand_over(part, twin, method, length)
     return changed
 
 
@@ -34,42 +34,57 @@ def target_of(method: type[Encoding]) -> type[Encoding]:
     return next((base for base in method.__mro__ if base in built_in), Encoding)
 
 
-def mix_in(method: type[Encoding], encoding: Encoding, length: int) -> None:
-    """In place. The trained parameters stay, and the method's `super()` reaches the old hooks."""
-    own = method.__mro__[: method.__mro__.index(target_of(method))]
-    defined = {name for kind in own for name in vars(kind)}
-    if defined & {"score", "value"}:
-        by_distance = encoding.distance_only or not encoding.overrides("score")
-        encoding.distance_only, encoding.constant_past = method.distance_only and by_distance, None
-    encoding.__class__ = _combined(method, type(encoding))  # type: ignore[arg-type]
-    encoding.test_length = length
-
-
 @cache
-def _combined(method: Any, trained: Any) -> Any:
+def combined(method: Any, trained: Any) -> Any:
+    """A class with the method's hooks, whose `super()` reaches the trained encoding's."""
     return method if issubclass(method, trained) else type(method.__name__, (method, trained), {})
 
 
-def _narrow(encoding: Encoding, window: int) -> None:
-    encoding.attention_window = min(window, encoding.attention_window or window)
+def _under_method(method: type[Encoding], length: int, trained: Encoding) -> Encoding:
+    """It shares the trained parameters."""
+    kind = combined(method, type(trained))  # type: ignore[arg-type]
+    twin = kind.__new__(kind)
+    vars(twin).update(vars(trained))
+    _hand_over(trained, twin, method, length)
+    return twin
+
+
+def _hand_over(trained: Encoding, twin: Encoding, method: type[Encoding], length: int) -> None:
+    """The twin keeps only those claims of speed that the method's hooks leave true."""
+    own = method.__mro__[: method.__mro__.index(target_of(method))]
+    defined = {name for kind in own for name in vars(kind)}
+    if defined & {"score", "value"}:
+        by_distance = trained.distance_only or not trained.overrides("score")
+        twin.distance_only, twin.constant_past = method.distance_only and by_distance, None
+    vars(twin).update(
+        cache_lookback=None if method.cache_lookback != 0 else trained.cache_lookback,
+        turns_keys_once=method.turns_keys_once and trained.turns_keys_once,
+        test_length=length,
+    )
+
+
+def _narrowed(window: int, trained: Encoding) -> Encoding:
+    twin = copy(trained)
+    twin.attention_window = min(window, trained.attention_window or window)
+    return twin
 
 
 class _InEveryLayer(Encoding):
     """A change that also reaches the layers in which the encoding does nothing."""
 
-    def __init__(self, trained: Encoding, change: Callable[[Encoding], None]) -> None:
+    def __init__(self, trained: Encoding, change: Callable[[Encoding], Encoding]) -> None:
         super().__init__(NO_OPTIONS, trained.sizes)
         self.trained, self.change = trained, change
-
-    def _changed(self, encoding: Encoding) -> Encoding:
-        self.change(changed := copy(encoding))
-        return changed
+        self.cache_lookback = change(trained).cache_lookback
 
     def overrides(self, hook: str) -> bool:
-        return self._changed(self.trained).overrides(hook)
+        return self.change(self.trained).overrides(hook)
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
-        return self._changed(self.trained).embed(x, positions)
+        return self.change(self.trained).embed(x, positions)
+
+    def embed_tokens(self, x: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+        return self.change(self.trained).embed_tokens(x, positions, tokens)
 
     def at_layer(self, layer: int) -> Encoding:
-        return self._changed(self.trained.at_layer(layer))
+        return self.change(self.trained.at_layer(layer))

@@ -6,16 +6,16 @@ from typing import Any
 from pydantic import Field
 from torch import Tensor, nn
 
-from posx.encodings.base import NO_OPTIONS, Block, Encoding, Sizes, common_option
+from posx.encodings.base import LAYER_HOOKS, NO_OPTIONS, Block, Encoding, Sizes, State
 from posx.encodings.cope import CoPE
 from posx.encodings.path import PaTH
 from posx.encodings.pope import PoPE
+from posx.encodings.positions import stay_in_trained_range
 from posx.encodings.shaw import Shaw
 from posx.encodings.xl import TransformerXL
 from posx.errors import InputError, OptionError
 
 _READ_HEADS = (CoPE, PaTH, PoPE, Shaw, TransformerXL)
-_ATTENTION_HOOKS = "query_key prepare replace_product score adjust_logits replace_softmax value"
 
 
 class Mix(Encoding):
@@ -38,19 +38,21 @@ class Mix(Encoding):
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
-        members = [(cls, options), *((part.cls, part.options) for part in options.parts)]
+        whole = cls.outline(options, sizes)
         for layer in range(sizes.layers):
-            here = [m for m in members if layer in (common_option(m[1], "layers") or [layer])]
+            here = [member.at_layer(layer) for member in whole.parts]
             rivals = {
-                "replace q.k": [_has(kind, "replace_product") for kind, _ in here],
+                "replace q.k": [e.overrides("replace_product") for e in here],
+                "replace attention": [e.overrides("replace_attention") for e in here],
                 "replace the softmax": [
-                    _has(kind, "replace_softmax") or common_option(own, "entmax")
-                    for kind, own in here
+                    e.overrides("replace_softmax") or e.uses_entmax for e in (whole, *here)
                 ],
-                "scale by log length": [own.log_scale or own.fixed_log_scale for _, own in here],
+                "scale by log length": [e.log_scale is not None for e in (whole, *here)],
             }
-            widening = [kind for kind, _ in here if issubclass(kind, PoPE)]
-            reading = [kind for kind, _ in here if issubclass(kind, _READ_HEADS)]
+            widening = any(isinstance(e, PoPE) for e in here)
+            reading = [e for e in here if isinstance(e, _READ_HEADS)]
+            if not isinstance(whole.at_layer(layer), _Together):
+                continue
             if widening and len(reading) > 1:
                 problem = f"PoPE widens q and k, so it can't share layer {layer} with their readers"
                 raise OptionError("parts", problem)
@@ -60,18 +62,24 @@ class Mix(Encoding):
         return {}
 
     @classmethod
+    def outline(cls, options: Options, sizes: Sizes) -> Any:
+        empty: Any = super().outline(options, sizes)
+        empty.parts = [part.cls.outline(part.options, sizes) for part in options.parts]
+        return empty
+
+    @classmethod
     def applicable_extensions(cls, options: Options) -> tuple[str, ...]:
         offered = (
             m for part in options.parts for m in part.cls.applicable_extensions(part.options)
         )
-        return () if options.randomized else tuple(dict.fromkeys(offered))
+        return () if stay_in_trained_range(options) else tuple(dict.fromkeys(offered))
 
     @classmethod
     def parameter_count(cls, options: Options, sizes: Sizes) -> int:
         return sum(part.cls.parameter_count(part.options, sizes) for part in options.parts)
 
     def overrides(self, hook: str) -> bool:
-        if hook == "embed" and type(self).embed is Mix.embed:
+        if hook.startswith("embed") and getattr(type(self), hook) is getattr(Mix, hook):
             return any(part.overrides(hook) for part in self.parts)
         return super().overrides(hook)
 
@@ -79,6 +87,17 @@ class Mix(Encoding):
         for part in self.parts:
             x = part.embed(x, positions)
         return x
+
+    def embed_tokens(self, x: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+        if type(self).embed is not Mix.embed:  # under a test-time method
+            return self.embed(x, positions)
+        for part in self.parts:
+            x = part.embed_tokens(x, positions, tokens)
+        return x
+
+    @property
+    def cache_lookback(self) -> int | None:  # type: ignore[override]
+        return _lookback([part for part in self.parts if part.overrides("embed")])
 
     def at_layer(self, layer: int) -> Encoding:
         if (own := super().at_layer(layer)) is not self:
@@ -94,8 +113,10 @@ class Mix(Encoding):
         super().load_parent_state({**state, **grown})
 
 
-def _has(kind: type[Encoding], hook: str) -> bool:
-    return getattr(kind, hook) is not getattr(Encoding, hook)
+def _lookback(parts: Sequence[Encoding]) -> int | None:
+    """One part may read what another has already mixed."""
+    each = [part.cache_lookback for part in parts]
+    return None if None in each else sum(filter(None, each))
 
 
 class _Together(Encoding):
@@ -104,8 +125,8 @@ class _Together(Encoding):
     def __init__(self, mix: Mix, parts: Sequence[Encoding]) -> None:
         super().__init__(NO_OPTIONS, mix.sizes)
         self._having = {
-            hook: [part for part in parts if part.overrides(hook)]
-            for hook in _ATTENTION_HOOKS.split()
+            hook: [(n, part) for n, part in enumerate(parts) if part.overrides(hook)]
+            for hook in (*LAYER_HOOKS, "sparse_score")
         }
         every = [mix, *parts]
         self.attention_window = min(filter(None, (e.attention_window for e in every)), default=None)
@@ -113,8 +134,10 @@ class _Together(Encoding):
         self.logit_noise_std = math.hypot(*(e.logit_noise_std for e in every))
         self.training = mix.training
         self.log_scale = next((e.log_scale for e in every if e.log_scale is not None), None)
-        self.distance_only = all(part.distance_only for part in self._having["score"])
-        reaches = [part.constant_past for part in (*self._having["score"], *self._having["value"])]
+        self.cache_lookback = _lookback(self._parts(*LAYER_HOOKS))
+        self.turns_keys_once = all(part.turns_keys_once for part in parts)
+        self.distance_only = all(part.distance_only for part in self._parts("score"))
+        reaches = [part.constant_past for part in self._parts("score", "value")]
         self.constant_past = None if None in reaches else max(filter(None, reaches), default=None)
 
     def overrides(self, hook: str) -> bool:
@@ -122,14 +145,19 @@ class _Together(Encoding):
         changed = getattr(type(self), hook) is not getattr(_Together, hook)
         return changed or bool(self._having.get(hook))
 
+    def before_sublayer(self, x: Tensor, layer: int, sublayer: str) -> Tensor:
+        for part in self._parts("before_sublayer"):
+            x = part.before_sublayer(x, layer, sublayer)
+        return x
+
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
-        for part in self._having["query_key"]:
+        for part in self._parts("query_key"):
             q, k = part.query_key(block)
             block = replace(block, q=q, k=k)
         return block.q, block.k
 
     def prepare(self, block: Block) -> dict[int, Any]:
-        return {id(part): part.prepare(block) for part in self._having["prepare"]}
+        return {n: part.prepare(block) for n, part in self._having["prepare"]}
 
     def replace_product(self, block: Block) -> Tensor:
         found = [part.replace_product(own) for part, own in self._each("replace_product", block)]
@@ -153,10 +181,34 @@ class _Together(Encoding):
     def value(self, block: Block, weights: Tensor) -> Tensor | None:
         return _total([part.value(own, weights) for part, own in self._each("value", block)])
 
+    def replace_attention(self, block: Block) -> Tensor:
+        ((part, own),) = self._each("replace_attention", block)
+        return part.replace_attention(own)
+
+    def advance_state(self, block: Block, state: State | None) -> tuple[Tensor, State]:
+        ((part, own),) = self._each("advance_state", block)
+        return part.advance_state(own, state)
+
+    def adjust_output(self, block: Block, output: Tensor) -> Tensor:
+        for part, own in self._each("adjust_output", block):
+            output = part.adjust_output(own, output)
+        return output
+
+    def sparse_score(self, block: Block) -> tuple[Tensor, Tensor] | None:
+        biased = self._each("score", block)
+        return biased[0][0].sparse_score(biased[0][1]) if len(biased) == 1 else None
+
+    def far_product(self, block: Block) -> tuple[int, Tensor, Tensor] | None:
+        found = self._each("replace_product", block)
+        return found[0][0].far_product(found[0][1]) if len(found) == 1 else None
+
+    def _parts(self, *hooks: str) -> list[Encoding]:
+        return list({n: part for hook in hooks for n, part in self._having[hook]}.values())
+
     def _each(self, hook: str, block: Block) -> list[tuple[Encoding, Block]]:
         """The parts that have this hook, each with what its own `prepare` gave."""
         prepared = block.prepared or {}
-        return [(p, replace(block, prepared=prepared.get(id(p)))) for p in self._having[hook]]
+        return [(p, replace(block, prepared=prepared.get(n))) for n, p in self._having[hook]]
 
 
 def _total(terms: list[Tensor | None]) -> Tensor | None:

@@ -34,6 +34,7 @@ class PaTH(Encoding):
     relative = True
     learned = True
     paper = "Yang et al. 2025, arXiv:2505.16381"
+    cache_lookback = _TAPS - 1
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
@@ -42,10 +43,6 @@ class PaTH(Encoding):
         self.up = nn.Parameter(torch.randn(layers, rank, width) * rank**-0.5)
         self.taps = nn.Parameter(torch.randn(layers, _TAPS, width) * _TAPS**-0.5)  # oldest first
         self.gate = nn.Parameter(torch.randn(layers, width, sizes.heads) * width**-0.5)
-
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return sizes.layers * sizes.width * (2 * options.rank + _TAPS + sizes.heads)
 
     def prepare(self, block: Block) -> _Chunks:
         # In float32, since rounding builds up over a product of thousands of reflections.

@@ -20,14 +20,11 @@ class PoPE(Encoding):
     relative = True
     learned = True
     paper = "Gopalakrishnan et al. 2025, arXiv:2509.10534"
+    cache_lookback = 0
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
         self.delta = nn.Parameter(torch.zeros(sizes.layers, sizes.heads, 1, sizes.head_width))
-
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return sizes.layers * sizes.width
 
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
         rates = frequencies(2 * self.sizes.head_width, self.options.base, block.q.device)

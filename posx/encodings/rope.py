@@ -6,8 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from posx.encodings.base import Block, Encoding, Extension, Sizes
-from posx.encodings.methods import mix_in
+from posx.encodings.base import Block, Encoding, Sizes
+from posx.encodings.methods import combined
+from posx.encodings.positions import stay_in_trained_range
 from posx.encodings.waves import angles, frequencies
 from posx.errors import OptionError
 
@@ -27,6 +28,8 @@ class RoPE(Encoding):
     relative = True
     paper = "Su et al. 2021, arXiv:2104.09864"
     extensions = ("linear", "ntk", "yarn", "rerope")
+    cache_lookback = 0
+    turns_keys_once = True
 
     def __init__(self, options: Options, sizes: Sizes) -> None:
         super().__init__(options, sizes)
@@ -47,18 +50,14 @@ class RoPE(Encoding):
 
     @classmethod
     def applicable_extensions(cls, options: Options) -> tuple[str, ...]:
-        # Randomised positions keep to the trained range at any length, so nothing is stretched.
-        if options.randomized:
+        if stay_in_trained_range(options):
             return ()
         # ReRoPE undoes the rotation, which it can't do for a subclass that has changed it.
         plain = all(getattr(cls, hook) is getattr(RoPE, hook) for hook in _REROPE_HOOKS)
         return tuple(method for method in cls.extensions if plain or method != "rerope")
 
-    def _take_extension(self, extension: Extension) -> None:
-        if extension.method == "rerope":
-            mix_in(ReRoPE, self, extension.length)
-        else:
-            self.extension = extension
+    def class_under(self, method: str) -> type[Encoding]:
+        return combined(ReRoPE, type(self)) if method == "rerope" else type(self)
 
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
         rates, gain = self.rates_and_gain(block.q.device)
@@ -77,7 +76,7 @@ class RoPE(Encoding):
     def _whole_spectrum(self, device: torch.device) -> tuple[Tensor, float]:
         width, base = self.turned_width, self.options.base
         rates = frequencies(width, base, device)
-        if self.extension is None:
+        if self.extension is None or self.extension.method == "rerope":
             return rates, 1.0
         trained = self.sizes.max_distance + 1
         stretch = max(1.0, self.extension.length / trained)
@@ -124,6 +123,9 @@ class ReRoPE(Encoding):
         return torch.where(
             block.distance < self._cap(), block.q @ block.k.mT, far @ k[:, :, block.keys].mT
         )
+
+    def far_product(self, block: Block) -> tuple[int, Tensor, Tensor]:
+        return self._cap(), *block.prepared[:2]
 
     def _cap(self) -> int:
         return (self.sizes.max_distance + 1) // 2

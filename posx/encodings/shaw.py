@@ -23,6 +23,7 @@ class Shaw(Encoding):
     relative = True
     learned = True
     paper = "Shaw et al. 2018, arXiv:1803.02155"
+    cache_lookback = 0
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
@@ -43,10 +44,6 @@ class Shaw(Encoding):
                 f"never reaches them; lower clip from {clip}"
             )
         return {"clip": clip}
-
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return 2 * sizes.layers * (options.clip + 1) * sizes.head_width
 
     # Both terms go through [B, H, Q, clip + 1], so no vector is ever made for a pair of tokens.
 

@@ -13,6 +13,7 @@ class Sinusoidal(Encoding):
 
     point = "embedding"
     paper = "Vaswani et al. 2017, arXiv:1706.03762"
+    cache_lookback = 0
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         return x + sinusoids(positions, self.sizes.width, self.options.base).to(x.dtype)

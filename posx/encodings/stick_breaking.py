@@ -17,14 +17,11 @@ class StickBreaking(Encoding):
     relative = True
     learned = True
     paper = "Tan et al. 2024, arXiv:2410.17980"
+    cache_lookback = 0
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
         self.remainder = nn.Parameter(torch.zeros(sizes.layers, sizes.heads, 1, sizes.head_width))
-
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return sizes.layers * sizes.width
 
     def replace_softmax(self, block: Block, logits: Tensor) -> Tensor:
         z = logits.float().masked_fill(block.tokens_back == 0, -torch.inf)

@@ -49,10 +49,6 @@ class T5(Encoding):
             )
         return {"buckets": buckets, "max_distance": max_distance}
 
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return options.buckets * sizes.heads
-
     def score(self, block: Block) -> Tensor:
         # F.embedding, since the gradient of table[index] varies from run to run on several threads.
         by_distance = F.embedding(self.bucket_of, self.table).T  # [H, max_distance + 1]

@@ -18,6 +18,7 @@ class TransformerXL(Encoding):
     relative = True
     learned = True
     paper = "Dai et al. 2019, arXiv:1901.02860"
+    cache_lookback = 0
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
@@ -27,10 +28,6 @@ class TransformerXL(Encoding):
         self.v = nn.Parameter(torch.zeros(*per_head, 1, sizes.head_width))
         weights = torch.randn(*per_head, sizes.head_width, self.wave_width)
         self.w = nn.Parameter(weights * self.wave_width**-0.5)
-
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        return sizes.layers * sizes.width * (sizes.width + sizes.width % 2 + 2)
 
     def prepare(self, block: Block) -> Tensor:
         return sinusoids(block.positions, self.wave_width, self.options.base)[:, None]

@@ -3,12 +3,14 @@
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from posx import devices, limits
+from posx import devices
 from posx.config.resolve import Config
+from posx.encodings.positions import are_drawn, draw, longest_input
 from posx.errors import InputError
+from posx.model.attention.cache import Cache
 from posx.model.transformer import Transformer
 from posx.tasks.base import Task
 from posx.tasks.streams import Stream
@@ -19,31 +21,44 @@ def predict(model: Transformer, config: Config, typed: str, count: int | None) -
     if not (symbols := task.read_typed(typed)):
         raise InputError("the input is empty; `posx sample` shows what examples look like")
     prompt, usual = task.as_prompt(symbols)
-    count, most = usual if count is None else count, config.encoding.options.randomized
-    if not 0 < count <= (most or limits.LENGTH) + 1 - len(prompt):
+    count, options = usual if count is None else count, config.encoding.options
+    if not 0 < count <= longest_input(options) + 1 - len(prompt):
         raise InputError(
-            f"ask for 1 token or more, and at most {most or limits.LENGTH:,} with the input"
+            f"ask for 1 token or more, and at most {longest_input(options):,} with the input"
         )
-    device, tokens, sureness = model.head.weight.device, list(prompt), []
-    ids = np.arange(len(prompt) + count - 1)
-    ids = np.sort(Stream("predict").distinct(most, len(ids))[0]) if most else ids
-    with devices.pinned(), torch.no_grad():
-        for _ in range(count):
-            positions = torch.tensor(ids[: len(tokens)], device=device) if most else None
-            logits = model(torch.tensor([tokens], device=device), positions=positions, last=1)
-            probability, token = logits[0, 0].softmax(-1).max(-1)
-            tokens.append(int(token))
-            sureness.append(probability.nan_to_num().item())
-    answer, expected = tokens[len(prompt) :], _solved(task, prompt, count)
+    length, positions = len(prompt) + count - 1, None
+    if are_drawn(options, training=False):
+        positions = torch.from_numpy(draw(options, length, Stream("predict")))
+    with devices.pinned():
+        answer, sureness = decode_greedily(model, prompt, count, positions)
+    expected = _solved(task, prompt, count)
     return {
         "prompt": task.spell_tokens(prompt),
         "answer": task.spell_tokens(answer),
         "expected": expected and task.spell_tokens(expected),
         "correct": expected and expected == answer,
         "probabilities": sureness,
-        "length": len(ids),
+        "length": length,
         "train_length": config.longest_trained,
     }
+
+
+@torch.no_grad()
+def decode_greedily(
+    model: Transformer, prompt: list[int], count: int, positions: Tensor | None = None
+) -> tuple[list[int], list[float]]:
+    """The next tokens, and the probability of each. `positions` [1, T] covers them too."""
+    device, cache = model.head.weight.device, Cache()
+    new, seen, steps = torch.tensor([prompt], device=device), 0, []
+    for _ in range(count):
+        ids = None if positions is None else positions[:, seen : seen + new.shape[1]].to(device)
+        seen += new.shape[1]
+        probability, new = model(new, positions=ids, last=1, cache=cache).softmax(-1).max(-1)
+        steps.append((new, probability.nan_to_num()))
+    tokens, probabilities = (
+        torch.cat(part).flatten().tolist() for part in zip(*steps, strict=True)
+    )
+    return tokens, probabilities
 
 
 def _solved(task: Task, prompt: list[int], count: int) -> list[int] | None:

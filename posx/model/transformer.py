@@ -10,55 +10,65 @@ from torch import Tensor, nn
 
 from posx.config.sections import ModelSettings
 from posx.encodings.base import Encoding
-from posx.model.attention.dispatch import attend
-
-# The tokens [B, T] and the embeddings [vocab, D], where a layer's input is nothing but those rows.
-Lookup = tuple[Tensor, Tensor]
+from posx.model.attention.cache import Cache, NewTokens
+from posx.model.attention.layer import Attention, Canon, embedded, tail
 
 
-class Layer(nn.Module):
-    def __init__(self, settings: ModelSettings) -> None:
-        super().__init__()
-        width = settings.width
-        self.heads = settings.heads
-        self.qk_norm = settings.qk_norm
+class Layer(Attention):
+    """Attention and a feed-forward network, each on a normalised input."""
+
+    def __init__(self, settings: ModelSettings, encoding: Encoding, layer: int) -> None:
+        width, hidden = settings.width, settings.ff_ratio * settings.width
+        options = settings.model_dump(include={"qk_norm", "canon", "gate", "sink"})
+        super().__init__(width, settings.heads, encoding, layer=layer, **options)
+        del self.encoding  # the model stores it once, and a test-time method replaces it there
         self.attention_norm = nn.LayerNorm(width, bias=False)
-        self.query = nn.Linear(width, width, bias=False)
-        self.key = nn.Linear(width, width, bias=False)
-        self.value = nn.Linear(width, width, bias=False)
-        self.output = nn.Linear(width, width, bias=False)
         self.feed_forward_norm = nn.LayerNorm(width, bias=False)
-        self.up = nn.Linear(width, settings.ff_ratio * width, bias=False)
-        self.down = nn.Linear(settings.ff_ratio * width, width, bias=False)
+        self.up = nn.Linear(width, hidden, bias=False)
+        self.down = nn.Linear(hidden, width, bias=False)
+        self.ff_canon = nn.ModuleList([Canon(width), Canon(hidden)]) if settings.canon else None
 
-    def project(
-        self, x: Tensor, last: int | None = None, lookup: Lookup | None = None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """[B, T, D] -> q [B, H, last, d], k and v [B, H, T, d], and the normalised input."""
-        if lookup is None:
-            inputs = self.attention_norm(x)
-            q, k, v = self.query(_tail(inputs, last)), self.key(inputs), self.value(inputs)
+    def project(self, x: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """[B, T, D] -> q, k and v [B, H, T, d], and the normalised input."""
+        return self.split_heads(self.attention_norm(x), encoding.at_layer(self.layer), NewTokens())
+
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        attention: Callable[..., Tensor],
+        own: Encoding,
+        new: NewTokens,
+        last: int | None,
+        embeddings: Tensor | None,
+    ) -> Tensor:
+        """[B, T, D] -> [B, last, D]. `embeddings` [vocab, D] says that x is just rows of those."""
+        mixes_tokens = self.canon is not None or own.overrides("before_sublayer")
+        queries = None if mixes_tokens or own.overrides("replace_attention") else last
+        if embeddings is None or mixes_tokens:
+            q, k, v, inputs = self.split_heads(self.attention_norm(x), own, new, queries)
         else:
             # The same numbers, worked out once for each symbol and not for each token.
-            tokens, symbols = lookup[0], self.attention_norm(lookup[1])
+            tokens, symbols = cast(Tensor, new.tokens), self.attention_norm(embeddings)
             inputs = F.embedding(tokens, symbols)
-            q = F.embedding(_tail(tokens, last), self.query(symbols))
-            k, v = F.embedding(tokens, self.key(symbols)), F.embedding(tokens, self.value(symbols))
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (q, k, v))
-        if self.qk_norm:
-            q, k = (F.rms_norm(part, part.shape[-1:]).to(v.dtype) for part in (q, k))
-        return q, k, v, inputs
-
-    def forward(
-        self, x: Tensor, attention: Callable[..., Tensor], last: int | None, lookup: Lookup | None
-    ) -> Tensor:
-        """[B, T, D] -> [B, last, D]"""
-        q, k, v, inputs = self.project(x, last, lookup)
-        mixed = attention(q, k, v, inputs=inputs).transpose(1, 2)
-        # As a matrix of tokens, which spares each linear layer two reshapes each way.
-        flat = _tail(x, last).flatten(0, 1) + self.output(mixed.reshape(-1, x.shape[-1]))
-        flat = flat + self.down(self.up(self.feed_forward_norm(flat)).relu_())
-        return flat.view(len(x), -1, x.shape[-1])
+            q, k, v = self.as_heads(
+                F.embedding(tail(tokens, queries), self.query(symbols)),
+                F.embedding(tokens, self.key(symbols)),
+                F.embedding(tokens, self.value(symbols)),
+            )
+        mixed = self.mix(q, k, v, inputs, attention, new)
+        del q, k, v, inputs  # which are most of a long example's memory
+        if not mixes_tokens:
+            # As a matrix of tokens, which spares each linear layer two reshapes each way.
+            flat = tail(x, last).flatten(0, 1) + self.output(tail(mixed, last).flatten(0, 1))
+            flat = flat + self.down(self.up(self.feed_forward_norm(flat)).relu_())
+            return flat.view(len(x), -1, x.shape[-1])
+        x = x + self.output(mixed)
+        hidden = self.before_sublayer(self.feed_forward_norm(x), own, new, "feed_forward")
+        if self.ff_canon is None:
+            hidden = self.up(hidden)
+        else:
+            hidden = self.ff_canon[1](self.up(self.ff_canon[0](hidden, new)), new)
+        return tail(x, last) + self.down(tail(hidden, last).relu())
 
 
 class Transformer(nn.Module):
@@ -66,7 +76,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.encoding = encoding
         self.embedding = nn.Embedding(vocab_size, settings.width)
-        layers = nn.ModuleList(Layer(settings) for _ in range(settings.layers))
+        layers = nn.ModuleList(Layer(settings, encoding, n) for n in range(settings.layers))
         self.layers = cast(Sequence[Layer], layers)
         self.final_norm = nn.LayerNorm(settings.width, bias=False)
         self.head = nn.Linear(settings.width, vocab_size, bias=False)
@@ -87,23 +97,18 @@ class Transformer(nn.Module):
         positions: Tensor | None = None,
         last: int | None = None,
         block_size: int | None = None,
+        cache: Cache | None = None,
     ) -> Tensor:
         """tokens [B, T] -> logits [B, T, vocab], or [B, last, vocab] for only the last tokens."""
-        x, lookup = self.embedding(tokens), None
-        if self.encoding.overrides("embed"):
-            order = torch.arange(tokens.shape[1], device=tokens.device)
-            x = self.encoding.embed(x, order if positions is None else positions)
-        elif tokens.is_cpu and tokens.numel() > 2 * self.embedding.num_embeddings:
-            lookup = tokens, self.embedding.weight
-        attention = partial(
-            attend, encoding=self.encoding, positions=positions, block_size=block_size
-        )
+        new = NewTokens(positions, tokens, cache=cache)
+        x, embeddings = embedded(self.encoding, self.embedding(tokens), new, self), None
+        few_symbols = tokens.is_cpu and tokens.numel() > 2 * self.embedding.num_embeddings
+        if few_symbols and not self.encoding.overrides("embed"):
+            embeddings = self.embedding.weight
         for index, layer in enumerate(self.layers):
+            own = self.encoding.at_layer(index)
+            attention = partial(layer.attend, own, new, block_size=block_size)
             # Nothing reads the final layer's output at earlier tokens.
             needed = last if index == len(self.layers) - 1 else None
-            x = layer(x, partial(attention, layer=index), needed, None if index else lookup)
+            x = layer(x, attention, own, new, needed, None if index else embeddings)
         return self.head(self.final_norm(x))
-
-
-def _tail(x: Tensor, last: int | None) -> Tensor:
-    return x if last is None else x[:, -last:].contiguous()

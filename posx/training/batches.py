@@ -9,6 +9,7 @@ from torch import Tensor
 
 from posx.config.resolve import Config
 from posx.devices import send
+from posx.encodings.positions import are_drawn, draw
 from posx.tasks.base import UNSCORED, Task
 from posx.tasks.checked import generate
 from posx.tasks.streams import Stream, joined
@@ -41,8 +42,8 @@ def training_length(config: Config, step: int) -> int:
     grown = min(1, (step + 1) / max(1, train.growth_share * train.steps))
     longest = round(at_first + grown ** (train.growth_power or 1) * (train.length - at_first))
     owner = "shared" if train.shared_lengths else config.seed
-    draw = Stream("length", owner, step).uniform(1)[0, 0] ** (1 / train.length_skew)
-    return min(longest, shortest + int(draw * (longest - shortest + 1)))
+    share = Stream("length", owner, step).uniform(1)[0, 0] ** (1 / train.length_skew)
+    return min(longest, shortest + int(share * (longest - shortest + 1)))
 
 
 def training_batch(config: Config, task: Task, step: int, seeds: Sequence[int] = ()) -> Batch:
@@ -80,12 +81,7 @@ def _batch(
     tokens, targets = generate(task, length, stream(), curriculum_for)
     first_scored = int((targets != UNSCORED).any(axis=0).argmax())
     options, positions = config.encoding.options, None
-    if options.randomized or (options.random_offset and training):
-        random = stream("positions")
-        if options.randomized:
-            ids = np.sort(random.distinct(options.randomized, length), axis=1)
-        else:
-            ids = np.arange(length) + random.integers(options.random_offset - length + 1, 1)
-        positions = torch.from_numpy(ids)
+    if are_drawn(options, training):
+        positions = torch.from_numpy(draw(options, length, stream("positions")))
     scored = torch.from_numpy(targets[:, first_scored:].copy())
     return Batch(torch.from_numpy(np.ascontiguousarray(tokens)), scored, positions)

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from posx.config.components import Component
 from posx.config.identity import ScoreRequest
 from posx.config.resolve import Config
-from posx.encodings.base import REWRITING_HOOKS, common_option
+from posx.encodings.base import WEIGHT_HOOKS, Encoding
+from posx.model.attention.reference import rewrites_attention
 from posx.tasks.base import UNSCORED
 from posx.tasks.streams import Stream
 from posx.training.scoring import rounds
@@ -17,15 +17,19 @@ _OPERATIONS_PER_SECOND = 3e10  # on one CPU core
 # Tokens in a step times width squared. Below this for each thread, more threads gain little.
 _WORK_PER_THREAD = 2**23
 _FLOAT = 4
-_WEIGHT_HOOKS = ("score", "value", *REWRITING_HOOKS)
+_FEW_KEYS = 64
 
 
 def step_operations(config: Config) -> float:
     """Forward, backward and the optimiser."""
     model, train = config.model, config.train
     # Three rounds of three products, for each of a layer's six matrices.
-    muon = 6 * (16 + 4 * model.ff_ratio) * model.width**3 if train.optimizer == "muon" else 0
-    layer = (4 + 2 * model.ff_ratio) * model.width + train.length
+    muon = (
+        6 * (16 + 3 * model.gate + 4 * model.ff_ratio) * model.width**3
+        if train.optimizer == "muon"
+        else 0
+    )
+    layer = (4 + model.gate + 2 * model.ff_ratio) * model.width + train.length
     per_token = 2 * model.width * (model.layers * layer + config.build_task().vocab_size)
     return 3 * train.batch_size * train.length * per_token + model.layers * muon
 
@@ -35,20 +39,21 @@ def example_operations(config: Config, request: ScoreRequest) -> float:
     model, length = config.model, request.length
     queries = [length] * (model.layers - 1) + [_scored_tail(config, request)]
     total: float = queries[-1] * config.build_task().vocab_size
-    for layer, count in enumerate(queries):
-        mean_keys = min(length - count / 2, _window(config, layer) or length)
+    for own, count in zip(_layers(config), queries, strict=True):
+        mean_keys = _keys_read(own, length - count / 2)
         total += 2 * length * model.width
-        total += count * ((2 + 2 * model.ff_ratio) * model.width + 2 * mean_keys)
+        total += count * ((2 + model.gate + 2 * model.ff_ratio) * model.width + 2 * mean_keys)
     return 2 * model.width * total
 
 
-def _window(config: Config, layer: int) -> int | None:
-    def applies(member: Component) -> bool:
-        return layer in (common_option(member.options, "layers") or [layer])
+def _layers(config: Config) -> list[Encoding]:
+    return list(config.encoding.cls.outline(config.encoding.options, config.sizes).in_layers())
 
-    members = [config.encoding, *config.encoding.parts] if applies(config.encoding) else []
-    windows = (common_option(member.options, "window") for member in members if applies(member))
-    return min(filter(None, windows), default=None)
+
+def _keys_read(own: Encoding, at_most: float) -> float:
+    """By each query. A recurrent state costs about as much as one chunk of keys."""
+    few = own.overrides("replace_attention") or own.overrides("sparse_score")
+    return min(at_most, own.attention_window or at_most, _FEW_KEYS if few else at_most)
 
 
 def _scored_tail(config: Config, request: ScoreRequest) -> int:
@@ -101,14 +106,11 @@ def training_bytes(config: Config, stacked: bool = False) -> dict[str, int]:
     copies = 8 + 3 * bool(train.average)
     embeddings = 2 * vocab * model.width
     steps = _FLOAT * tokens * model.layers * model.width * (12 + 2 * model.ff_ratio)
-    members = [encoding, *encoding.parts]
-    hooks = {hook for part in members for hook in _WEIGHT_HOOKS if part.has(hook)}
-    rewritten = hooks & {*REWRITING_HOOKS} or any(
-        common_option(m.options, key) for m in members for key in ("entmax", "logit_noise")
-    )
-    if stacked or hooks or rewritten:
+    layers = _layers(config)
+    rewritten = any(rewrites_attention(own) or own.logit_noise_std for own in layers)
+    if stacked or rewritten or any(own.overrides(hook) for own in layers for hook in WEIGHT_HOOKS):
         # The backward pass keeps every block's bias, and for a trained bias its weights too.
-        trained = stacked or any(part.cls.learned for part in members)
+        trained = stacked or any(part.cls.learned for part in (encoding, *encoding.parts))
         copies_of_weights = 8 if rewritten else 2 if trained else 0
         per_pair = model.heads * max(1, copies_of_weights * train.batch_size) + 2
         steps += _FLOAT * model.layers * train.length**2 // 2 * per_pair

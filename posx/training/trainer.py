@@ -11,6 +11,7 @@ from torch import Tensor
 from posx import devices
 from posx.config.resolve import Config
 from posx.config.sections import TrainSettings
+from posx.encodings.waves import widest_float
 from posx.errors import Diverged
 from posx.model.build import load_parent, new_model, seeded
 from posx.store.records import CurvePoint, ValidationPoint
@@ -67,7 +68,9 @@ class Trainer:
     def advance(self) -> None:
         """The next step, on its own batch and at its own rate."""
         batch = self.next_batch()
-        rate = torch.tensor(learning_rate(self.config.train, self.step), dtype=torch.float64)
+        rate = torch.tensor(
+            learning_rate(self.config.train, self.step), dtype=widest_float(self.device)
+        )
         # Seeded for `logit_noise`, and for a plug-in that draws random numbers, as dropout does.
         with seeded("step", self.config.seed, self.step, device=self.device):
             self.loss_sum += self.learn(batch, rate)

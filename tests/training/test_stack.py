@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from benchmarks.stacks import count_operations
 from posx.config.load import load_study
 from posx.training.stack import Stack
 from posx.training.trainer import Trainer
-from tests.helpers import SPECS, close, count_operations, tiny
+from tests.helpers import SPECS, close, tiny
 
 CPU = torch.device("cpu")
 RUNS = [

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch.compiler import is_compiling
+
 
 @dataclass(frozen=True)
 class AttentionContext:
@@ -15,11 +17,12 @@ class AttentionContext:
     fused: bool = True  # under vmap, fused kernels lack gradients or misread masks
 
 
-_CONTEXT = ContextVar("pace", default=AttentionContext())  # noqa: B039 (it is frozen)
+_USUAL = AttentionContext()
+_CONTEXT = ContextVar("attention", default=_USUAL)
 
 
 def current() -> AttentionContext:
-    return _CONTEXT.get()
+    return _USUAL if is_compiling() else _CONTEXT.get()  # which the compiler can't trace
 
 
 @contextmanager

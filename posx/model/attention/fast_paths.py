@@ -6,6 +6,7 @@ returns [B, H, Q, d].
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ from posx.model.attention.reference import (
     mix_values,
     rewrites_attention,
     scaled_queries,
+    weights_of,
 )
 
 # Never cuDNN's kernel. It gives NaN gradients with a mask at some lengths (pytorch/pytorch#196678),
@@ -29,13 +31,39 @@ _BIAS_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CAUSAL_KERNELS = [SDPBackend.FLASH_ATTENTION, *_BIAS_KERNELS]
 _NEGLIGIBLE = 32  # in logits: a million such keys together weigh less than float32 rounds away
 _SHORTEST_TRIMMED = 512
+_ALIGNMENT = 8  # of a head's width, for a GPU's kernels
+# The kernel behind scaled_dot_product_attention, which alone also returns the denominator.
+_cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
 def causal(block: Block, v: Tensor, encoding: Encoding) -> Tensor:
     """No bias, and a query for every token: `is_causal` would misalign fewer."""
     q = scaled_queries(block, encoding)
     with sdpa_kernel(_CAUSAL_KERNELS) if q.is_cuda else nullcontext():
-        return F.scaled_dot_product_attention(q, block.k, v, is_causal=True)
+        if block.sink is None:
+            return F.scaled_dot_product_attention(q, block.k, v, is_causal=True)
+        # The sink is a first token of value 0, which every query meets in one more dimension.
+        width, room = q.shape[-1], (0, _ALIGNMENT, 1, 0)
+        q, k, v = F.pad(q * width**-0.5, room, value=1), F.pad(block.k, room), F.pad(v, room)
+        k[:, :, 0, width] = block.sink
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1)
+        return out[:, :, 1:, :width]
+
+
+def for_one_query(block: Block, v: Tensor, encoding: Encoding) -> Tensor:
+    """Decoding, which needs no mask. k and v may have fewer heads than q."""
+    length, groups = block.keys.stop, v.shape[1]
+    if (window := encoding.attention_window or length) < length:
+        block = block.part(block.queries, slice(length - window, length))
+        v = v[:, :, block.keys]
+    q, bias = scaled_queries(block, encoding), encoding.score(block)
+    if bias is not None:
+        bias = bias.to(q.dtype).expand(*q.shape[:3], v.shape[2])
+        bias = bias.reshape(len(q), groups, -1, v.shape[2])
+    # The heads that share their keys stand as the queries of one head.
+    grouped = q.reshape(len(q), groups, -1, q.shape[-1])
+    out = F.scaled_dot_product_attention(grouped, block.k, v, attn_mask=bias)
+    return out.reshape(*q.shape[:3], -1)
 
 
 def in_blocks(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
@@ -52,13 +80,76 @@ def in_blocks(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
         mask = hiding_mask(part, encoding)
         # A GPU kernel misreads a float32 mask beside bf16 queries (pytorch/pytorch#191612).
         mask = mask if bias is None else mask + bias.to(q.dtype)
+        trained = mask.requires_grad or (part.sink is not None and torch.is_grad_enabled())
         # The CPU's fused kernel has no gradient for a mask.
-        fused = context.current().fused and not (q.is_cpu and mask.requires_grad)
+        fused = context.current().fused and not (q.is_cpu and trained)
         if encoding.overrides("value") or not fused:
             logits = ((q * q.shape[-1] ** -0.5) @ part.k.mT).add_(mask)
-            return mix_values(part, logits.softmax(-1), values, encoding)
+            return mix_values(part, weights_of(part, logits, encoding), values, encoding)
+        k = part.k
+        if part.sink is not None:  # a key of zeros, whose logit is all in the mask
+            mask = mask.expand(-1, len(part.sink), -1, -1)
+            sink = part.sink[:, None, None].to(q.dtype).expand(*mask.shape[:-1], 1)
+            mask = torch.cat([mask, sink], dim=-1)
+            k, values = F.pad(k, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
         with sdpa_kernel(_BIAS_KERNELS) if q.is_cuda else nullcontext():
-            return F.scaled_dot_product_attention(q, part.k, values, attn_mask=mask.contiguous())
+            return F.scaled_dot_product_attention(q, k, values, attn_mask=mask.contiguous())
+
+    return _each_block(block, rows, attend_to)
+
+
+def on_named_keys(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
+    """An encoding whose `sparse_score` names a few keys for each query, in linear time."""
+    batch, heads, length = v.shape[:3]
+    k, v = (x.transpose(1, 2).reshape(batch * length, -1) for x in (block.k, v))  # a row a token
+    first_rows = length * torch.arange(batch, device=v.device)[:, None, None]
+
+    def attend_to(queries: slice) -> Tensor:
+        part = block.part(queries, block.keys)
+        named = encoding.sparse_score(part)
+        assert named is not None
+        keys, bias = named
+        back = torch.arange(queries.start, queries.stop, device=v.device)[:, None] - keys
+        hidden = (keys < 0) | (back < 0) | (back >= (encoding.attention_window or length))
+        chosen = first_rows + keys.clamp(0, length - 1)
+        # [B, Q, n, H, d]. Products this small are faster elementwise than as matrices.
+        near_k, near_v = (F.embedding(chosen, x).unflatten(-1, (heads, -1)) for x in (k, v))
+        q = scaled_queries(part, encoding).transpose(1, 2)[:, :, None]
+        logits = (q * near_k).sum(-1).permute(0, 3, 1, 2) * q.shape[-1] ** -0.5 + bias
+        weights = weights_of(part, logits.masked_fill(hidden[:, None], -torch.inf), encoding)
+        return (weights.to(v.dtype).permute(0, 2, 3, 1)[..., None] * near_v).sum(2).transpose(1, 2)
+
+    return _each_block(block, rows, attend_to)
+
+
+def near_and_far(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
+    """An encoding with a `far_product`, at consecutive positions: two fused passes, merged."""
+    found = encoding.far_product(block)
+    assert found is not None
+    reach = found[0]
+    near, far = (replace(block, q=q, k=k.contiguous()) for q, k in ((block.q, block.k), found[1:]))
+    v = v.contiguous()
+
+    def side(whole: Block, queries: slice, keys: slice, is_near: bool) -> tuple[Tensor, Tensor]:
+        part = whole.part(queries, keys)
+        own, shape = queries.start - keys.start, (part.q.shape[2], part.k.shape[2])
+        hidden = v.new_full(shape, -torch.inf)
+        mask = (
+            hidden.triu(own + 1) + hidden.tril(own - reach)
+            if is_near
+            else hidden.triu_(own - reach + 1)
+        )
+        return _cpu_attention(scaled_queries(part, encoding), part.k, v[:, :, keys], attn_mask=mask)
+
+    def attend_to(queries: slice) -> Tensor:
+        out, total = side(near, queries, slice(max(0, queries.start - reach), queries.stop), True)
+        if (first := max(queries.start, reach)) < queries.stop:  # the queries that have far keys
+            far_out, far_total = side(
+                far, slice(first, queries.stop), slice(0, queries.stop - reach), False
+            )
+            share = (far_total - total[:, :, first - queries.start :]).sigmoid()
+            out[:, :, first - queries.start :].lerp_(far_out, share[..., None].to(v.dtype))
+        return out
 
     return _each_block(block, rows, attend_to)
 
@@ -138,8 +229,7 @@ def in_band(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
 def _attend_unmasked(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output [B, H, Q, d], and the log of each query's softmax denominator [B, H, Q]."""
     if q.is_cpu and not torch.is_grad_enabled():
-        # The kernel behind scaled_dot_product_attention, which alone returns the denominator.
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q.contiguous(), k, v)
+        return _cpu_attention(q.contiguous(), k, v)
     logits = q @ k.mT * q.shape[-1] ** -0.5
     return logits.softmax(-1).to(v.dtype) @ v, logits.logsumexp(-1)
 

@@ -21,21 +21,24 @@ def open_block(
     layer: int = 0,
     positions: Tensor | None = None,
     inputs: Tensor | None = None,
+    *,
+    v: Tensor | None = None,
+    tokens: Tensor | None = None,
+    sink: Tensor | None = None,
+    turned: bool = False,
 ) -> Block:
-    """The whole sequence as one block, after the encoding's once-a-layer hooks."""
-    if q.ndim != 4 or k.ndim != 4 or q.shape[2] > k.shape[2]:
-        raise InputError(
-            f"expected q [B, H, Q, d] and k [B, H, T, d] with Q <= T, "
-            f"not {list(q.shape)} and {list(k.shape)}"
-        )
+    """The whole sequence as one block, after the encoding's once-a-layer hooks.
+
+    `turned` says that q and k have been through `query_key` already.
+    """
     length = k.shape[2]
     if positions is None:
         positions = torch.arange(length, device=q.device)
-    elif positions.shape[-1] != length:
-        raise InputError(f"expected positions [T] or [B, T] with T = {length}")
     queries, keys = slice(length - q.shape[2], length), slice(0, length)
-    block = Block(layer, q, k, positions.reshape(-1, length), queries, keys, inputs)
-    if encoding.overrides("query_key"):
+    block = Block(
+        layer, q, k, positions.reshape(-1, length), queries, keys, inputs, None, v, tokens, sink
+    )
+    if encoding.overrides("query_key") and not turned:
         q, k = encoding.query_key(block)
         block = replace(block, q=q, k=k)
     if encoding.overrides("prepare"):
@@ -99,9 +102,15 @@ def logits_of(block: Block, encoding: Encoding, causal: bool = True) -> Tensor:
 
 def weights_of(block: Block, logits: Tensor, encoding: Encoding) -> Tensor:
     """[B, H, Q, K] -> the same."""
-    if encoding.uses_entmax and not encoding.overrides("replace_softmax"):
-        return entmax(logits)
-    return encoding.replace_softmax(block, logits)
+    if encoding.overrides("replace_softmax"):
+        if block.sink is not None:
+            raise InputError("this model has a sink, which needs the softmax that is replaced")
+        return encoding.replace_softmax(block, logits)
+    if block.sink is not None:
+        sink = block.sink[:, None, None].to(logits.dtype).expand(*logits.shape[:-1], 1)
+        logits = torch.cat([logits, sink], dim=-1)
+    weights = entmax(logits) if encoding.uses_entmax else logits.softmax(-1)
+    return weights if block.sink is None else weights[..., :-1]
 
 
 def mix_values(block: Block, weights: Tensor, v: Tensor, encoding: Encoding) -> Tensor:
@@ -112,7 +121,9 @@ def mix_values(block: Block, weights: Tensor, v: Tensor, encoding: Encoding) -> 
 
 
 def attend_plainly(block: Block, v: Tensor, encoding: Encoding, causal: bool = True) -> Tensor:
-    """[B, H, Q, d], in memory quadratic in length."""
+    """[B, H, Q, d], in memory quadratic in length, and before `adjust_output`."""
+    if encoding.overrides("replace_attention"):
+        return encoding.replace_attention(block)
     weights = weights_of(block, logits_of(block, encoding, causal), encoding)
     return mix_values(block, weights, v, encoding)
 
