@@ -77,6 +77,9 @@ class Component:
     def reads_data(self) -> bool:
         return issubclass(self.cls, Task) and self.cls.data_fingerprint is not Task.data_fingerprint
 
+    def takes(self, options: Mapping[str, Any]) -> bool:
+        return options.keys() <= self.cls.Options.model_fields.keys()
+
     def with_options(self, **changes: Any) -> "Component":
         return replace(self, options=self.options.model_copy(update=changes))
 

@@ -1,16 +1,16 @@
-"""The `eval:` section: which scores are wanted of a run."""
+"""The `eval:` section: reading its lengths, methods and task options."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from posx import limits
 from posx.config.components import PluginFinder, is_plugin
-from posx.config.identity import Examples, ScoreRequest, describe_options
 from posx.config.plugins import Plugin
-from posx.config.sections import EvalSettings
+from posx.config.run_config import Config, Evaluation
+from posx.config.sections import read_section
 from posx.config.validation import under
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding
@@ -20,30 +20,12 @@ from posx.options import parse_number
 from posx.tasks import TASKS
 from posx.tasks.base import Task
 
-if TYPE_CHECKING:
-    from posx.config.resolve import Config
-
 _DEFAULT_MULTIPLES = (1, 2, 4, 8, 16, 32)
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    lengths: list[int]
-    examples: Examples
-    seed: int
-    extend: list[str]
-    task: list[dict[str, Any]]
-    every: int | None = None
-    # Users' test-time methods, by their names in `extend`: the file's stem, @, and its digest.
-    methods: dict[str, Plugin] = field(default_factory=dict)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Without users' methods, so that nothing runs their code again unasked."""
-        kept = {key: value for key, value in vars(self).items() if key != "methods"}
-        return {**kept, "extend": [name for name in self.extend if name not in self.methods]}
-
-
-def resolve_eval(config: "Config", settings: EvalSettings, find_plugin: PluginFinder) -> Evaluation:
+def with_eval(config: Config, data: Any, find_plugin: PluginFinder) -> Config:
+    """The same run, with this as its `eval:` section."""
+    settings = read_section("eval", data, config.recipe)
     task, trained = config.build_task(), config.longest_trained
     positions = config.encoding.options.randomized or limits.LENGTH
     if settings.lengths is None:
@@ -64,49 +46,10 @@ def resolve_eval(config: "Config", settings: EvalSettings, find_plugin: PluginFi
     methods = {name: plugin for name, plugin in found.items() if plugin}
     with under("eval.task"):
         overrides = [_resolve_override(config, options, lengths) for options in settings.task]
-    return Evaluation(
+    evaluation = Evaluation(
         lengths, settings.examples, settings.seed, list(found), overrides, settings.every, methods
     )
-
-
-def score_requests(config: "Config") -> list[ScoreRequest]:
-    """Every score that `eval` asks of this run, the training length first."""
-    lengths = dict.fromkeys([config.longest_trained, *config.eval.lengths])
-    plain = [config.plain_request(length) for length in lengths]
-    extensions = [name for name in config.eval.extend if _applies(name, config)]
-    trained = config.task.options.model_dump(mode="json")
-    overrides = [
-        {key: value for key, value in options.items() if value != trained[key]}
-        for options in config.eval.task
-        if options.keys() <= trained.keys()
-    ]
-    return [
-        *plain,
-        *(replace(request, extend=method) for method in extensions for request in plain),
-        *(
-            replace(request, task=options)
-            for options in filter(None, overrides)
-            for request in plain
-            if config.build_task(options).min_length <= request.length
-        ),
-    ]
-
-
-def left_out(config: "Config") -> list[str]:
-    """Says which of the variants that `eval` asks for don't apply to this run."""
-    notes, task = [], config.task.name
-    if methods := [name for name in config.eval.extend if not _applies(name, config)]:
-        tuned = f" as trained under {config.train.extend}" if config.train.extend else ""
-        notes.append(
-            f"extend {', '.join(methods)} does not apply to {config.encoding.label}{tuned}"
-        )
-    for options in config.eval.task:
-        spelled = f"eval.task {describe_options(options)}"
-        if not options.keys() <= config.task.cls.Options.model_fields.keys():
-            notes.append(f"{spelled} does not apply to {task}")
-        elif (least := config.build_task(options).min_length) > min(config.eval.lengths):
-            notes.append(f"{spelled} does not apply to {task} below length {least}")
-    return notes
+    return replace(config, eval=evaluation)
 
 
 def check_length(key: str, length: int, task: Task, name: str) -> None:
@@ -120,19 +63,7 @@ def check_length(key: str, length: int, task: Task, name: str) -> None:
         )
 
 
-def _applies(method: str, config: "Config") -> bool:
-    encoding = config.encoding
-    if plugin := config.eval.methods.get(method):
-        target = target_of(plugin.load(Encoding))
-        return any(issubclass(part.cls, target) for part in (encoding, *encoding.parts))
-    if method == WINDOW and WINDOW not in encoding.cls.extensions:
-        return True
-    return not config.train.extend and method in encoding.cls.applicable_extensions(
-        encoding.options
-    )
-
-
-def _read_method(config: "Config", word: str, find: PluginFinder) -> tuple[str, Plugin | None]:
+def _read_method(config: Config, word: str, find: PluginFinder) -> tuple[str, Plugin | None]:
     if word in config.eval.methods:
         return word, config.eval.methods[word]
     if is_plugin(word):
@@ -159,22 +90,25 @@ def _check_method(cls: Any, path: str) -> None:
 
 
 def _resolve_override(
-    config: "Config", options: dict[str, Any], lengths: list[int]
+    config: Config, options: dict[str, Any], lengths: list[int]
 ) -> dict[str, Any]:
     own = config.task.cls.Options.model_fields
     known = {key for cls in TASKS.values() for key in cls.Options.model_fields} | set(own)
     for key in options:
         if key not in known:
             raise OptionError(key, f"unknown key; {suggest(key, own)}")
-    if not options.keys() <= own.keys():
+    if not config.task.takes(options):
         return options  # for another task of the same sweep
-    if "path" in options and config.task.reads_data:
-        raise OptionError("path", "a run is scored on the held-out part of its own data only")
+    if "path" in options and config.task.reads_data and not options["path"]:
+        raise OptionError("path", "name the data to score on")
     task = config.build_task(options)
     if task.vocabulary() != config.build_task().vocabulary():
         raise OptionError("", "this changes the vocabulary, so set it under `task:` and train")
     check_length("", lengths[-1], task, config.task.name)
-    return {key: task.options.model_dump(mode="json")[key] for key in sorted(options)}
+    checked = {key: task.options.model_dump(mode="json")[key] for key in sorted(options)}
+    if "path" in options and config.task.reads_data:
+        checked["path"] = options["path"]  # with its hash, if it has one
+    return checked
 
 
 def parse_length(text: str, train_length: int) -> int:

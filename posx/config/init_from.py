@@ -2,30 +2,45 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from posx.config.components import Component
 from posx.config.identity import across_seeds, digest, is_named, spell
+from posx.config.run_config import Config
 from posx.config.sections import Parent
-from posx.errors import OptionError
-
-if TYPE_CHECKING:
-    from posx.config.resolve import Config
+from posx.errors import OptionError, warn
 
 KEY = "train.init_from"
 _NAMES_A_DIGEST = re.compile(r"-s\d+-[0-9a-f]+$")
 _NAMES_A_SEED = re.compile(r"-s\d+(-[0-9a-f]*)?$")
 
 
-def answers_to(config: "Config", reference: str) -> bool:
+class Origin(NamedTuple):
+    summary: Parent
+    encoding: Component  # whose derived defaults the child keeps
+    parent: Config | None = None  # None once it has been removed
+
+
+def answers_to(config: Config, reference: str) -> bool:
     return reference == config.label or is_named(config.name, reference)
 
 
+def started_from(child: Config, reference: str) -> bool:
+    """Whether the reference may mean this stored run's parent. Release 0.2 kept no label of it."""
+    if not (parent := child.parent):
+        return False
+    if is_named(parent.run, name := Path(reference).name):
+        return parent.seed == child.seed or bool(_NAMES_A_SEED.search(name))
+    return parent.seed == child.seed and parent.label in (reference, None)
+
+
 def choose(
-    reference: str, found: Sequence["Config"], seed: int, task: Component, encoding: Component
-) -> "Config | None":
+    reference: str, found: Sequence[Config], seed: int, task: Component, encoding: Component
+) -> Config | None:
     """The one of these runs that the reference means, for a child with these settings."""
     if not _NAMES_A_SEED.search(reference):
         found = [config for config in found if config.seed == seed]
@@ -46,8 +61,8 @@ def choose(
     return found[0] if found else None
 
 
-def summary(parent: "Config", child_encoding: Component) -> Parent:
-    return Parent(
+def origin_of(parent: Config, child_encoding: Component) -> Origin:
+    summary = Parent(
         run=parent.name,
         encoding=parent.encoding.label,
         family=digest(across_seeds(parent.to_dict(), parent.code)),
@@ -56,7 +71,9 @@ def summary(parent: "Config", child_encoding: Component) -> Parent:
         steps=parent.train.steps + (parent.parent.steps if parent.parent else 0),
         same_encoding=is_same(parent.encoding, child_encoding),
         sized_for=parent.sizes.train_length,
+        label=parent.label or "",
     )
+    return Origin(summary, parent.encoding, parent)
 
 
 def is_same(one: Component, other: Component) -> bool:
@@ -81,7 +98,7 @@ def with_defaults_of(parent: Component, child: Component) -> Component:
     return child.with_options(**kept)
 
 
-def check_fit(parent: "Config", child: "Config") -> None:
+def check_fit(parent: Config, child: Config) -> None:
     def refuse(key: str, problem: str) -> OptionError:
         return OptionError(key, f"this can't start from {parent.name}, {problem}")
 
@@ -93,6 +110,7 @@ def check_fit(parent: "Config", child: "Config") -> None:
     if not is_same(parent.encoding, child.encoding):
         if child.train.extend:
             raise refuse("train.extend", f"whose encoding is {parent.encoding.label}")
+        _warn_if_edited(parent, child)
         return
     if parent.train.extend and not child.train.extend:
         raise refuse(KEY, f"which was extended; set train.extend: {parent.train.extend}")
@@ -104,3 +122,14 @@ def check_fit(parent: "Config", child: "Config") -> None:
         raise refuse(
             "encoding", f"whose {parent.encoding.label} has tables of other sizes"
         ) from error
+
+
+def _warn_if_edited(parent: Config, child: Config) -> None:
+    """Another encoding is meant to start afresh, but an edited file looks like the same one."""
+    for old, new in product(*((c.encoding, *c.encoding.parts) for c in (parent, child))):
+        alike = old.name == new.name or old.cls.__name__ == new.cls.__name__
+        if alike and old.plugin and new.plugin and old.plugin.sha256 != new.plugin.sha256:
+            warn(
+                f"{new.plugin.path} is not the code that {parent.name} was trained with, so the "
+                f"encoding's trained parameters are dropped; to keep them, use {old.plugin.path}"
+            )

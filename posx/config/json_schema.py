@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from posx.config.recipes import RECIPES
-from posx.config.resolve import SECTIONS
-from posx.config.sections import ReportSettings, SlurmSettings, TopLevel
+from posx.config.sections import SECTIONS, ReportSettings, SlurmSettings, TopLevel
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding
 from posx.options import Options

@@ -2,24 +2,28 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from posx.config import init_from
-from posx.config.components import Component, PluginFinder
-from posx.config.evaluation import parse_length
+from posx.config.components import Component, PluginFinder, read_component
+from posx.config.data import moved, with_fingerprint, with_other_data
+from posx.config.evaluation import parse_length, with_eval
 from posx.config.grid import Overrides, expand
 from posx.config.identity import spell
+from posx.config.init_from import Origin
 from posx.config.parse import COMPONENTS, Node, read_file, read_override
 from posx.config.plugins import RUN_RECORD, Plugin, describe_error, lies_in_a_run, plugin_line
 from posx.config.presets import expanded, find_config
 from posx.config.recipes import RECIPES
-from posx.config.resolve import Config, Resolvers, resolve, with_fingerprint
-from posx.config.sections import ReportSettings, SlurmSettings
+from posx.config.resolve import ParentFinder, Resolvers, resolve
+from posx.config.run_config import Config, readable_name
+from posx.config.sections import ReportSettings, SlurmSettings, TopLevel
 from posx.config.validation import located_in, validate
-from posx.errors import InputError, OptionError, unwarned, warn
+from posx.errors import InputError, OptionError, PosxError, unwarned, warn
 from posx.options import parse_number
 
 # The stored runs that a label, the start of a name, or a run's own folder may mean.
@@ -83,18 +87,27 @@ def load_study(
         report = validate(ReportSettings, "report", first["report"]) if "report" in first else None
     resolver = CellResolver(config_path, trust_code, find_runs)
     configs = resolver.resolve_all(cells)
-    warn_of_unused(tree, cells, configs)
-    note_if_no_recipe(cells)
+    _warn_of_unused(tree, cells, configs)
+    if any(cell.plain().get("recipe") is None for cell in cells):
+        _note_no_recipe(config_path and config_path.resolve())
     return Study(configs, slurm, report, tree, changes, resolver.resolve_all)
 
 
 def override_eval(config: Config, overrides: OverrideSource, trust_code: bool = False) -> Config:
-    """A trained run's config, with other scoring keys, or with its data in another place."""
-    tree = Node({}, "eval")
+    """A trained run's config, with other scoring keys.
+
+    `task.path` says where its data now is. Any other data there is scored in rows of its own.
+    """
+    tree, other_data = Node({}, "eval"), []
     for key, node in read_overrides(overrides):
         if key == "task.path":
-            moved = str(expanded(str(node.value)).resolve())
-            config = config.with_data_at(moved) if config.task.reads_data else config
+            if not config.task.reads_data:
+                continue
+            path = _locate(node, key, str(node.value))
+            if there := moved(config, path):
+                config = there
+            else:
+                other_data.append({"path": path})
         elif key == "eval" or key.startswith("eval."):
             tree = tree.assign(key, node)
         else:
@@ -106,7 +119,10 @@ def override_eval(config: Config, overrides: OverrideSource, trust_code: bool = 
     if not isinstance(changes, dict):
         raise InputError(f"{tree.nearest(['eval']).where}: name a key, such as eval.examples")
     with located_in(tree):
-        return config.with_eval(changes, CellResolver(None, trust_code).plugin_finder(tree))
+        given = {**config.eval.to_dict(), "extend": config.eval.extend, **changes}
+        config = with_eval(config, given, CellResolver(None, trust_code).plugin_finder(tree))
+        config = replace(config, eval=replace(config.eval, task=config.eval.task + other_data))
+        return with_other_data(config, partial(_locate, tree, "eval.task"))
 
 
 def load_parts(parts: dict[str, Node], overrides: OverrideSource = None) -> Config:
@@ -122,7 +138,7 @@ def read_length(length: int | str, train_length: int) -> int:
         return parse_length(str(length), train_length)
 
 
-class _NoParent(OptionError):
+class _NoParent(Exception):
     pass
 
 
@@ -138,15 +154,22 @@ class CellResolver:
         """A parent anywhere in the same grid is preferred to a stored run."""
         done: dict[int, Config] = {}
         while waiting := [index for index in range(len(cells)) if index not in done]:
-            known, before = list(done.values()), len(done)
-            for in_store in (False, True):
+            in_grid, before, missing = list(done.values()), len(done), {}
+            for attempt in (
+                partial(self._resolve_among, in_grid),
+                partial(self._resolve_among, None),
+                self._resolve_without_parent,
+            ):
                 for index in waiting:
-                    if config := self._resolve(cells[index], known, in_store):
-                        done[index] = config
+                    try:
+                        done[index] = attempt(cells[index])
+                    except _NoParent as error:
+                        missing[index] = str(error) or missing[index]
                 if len(done) > before:
                     break
             else:
-                self._resolve(cells[waiting[0]], known, in_store=True, insist=True)
+                with located_in(cells[waiting[0]]):
+                    raise OptionError(init_from.KEY, missing[waiting[0]])
         return [done[index] for index in range(len(cells))]
 
     def plugin_finder(self, cell: Node) -> PluginFinder:
@@ -161,50 +184,57 @@ class CellResolver:
 
         return find
 
-    def _resolve(
-        self, cell: Node, known: list[Config], in_store: bool, insist: bool = False
-    ) -> Config | None:
-        """None if its parent is not to be found yet."""
-        around = Resolvers(
-            self.plugin_finder(cell),
-            partial(self._find_parent, cell, known, in_store),
-            lambda path: str(_beside(cell, "task.path", path).resolve()),
+    def _resolve_among(self, runs: list[Config] | None, cell: Node) -> Config:
+        """With a parent from these runs, or else from the results folder."""
+
+        def find(reference: str, seed: int, task: Component, encoding: Component) -> Origin:
+            for path in (_beside(cell, init_from.KEY, reference), expanded(reference)):
+                if (path / RUN_RECORD).is_file() and (found := self.find_runs(path)):
+                    return init_from.origin_of(found[0], encoding)
+            found = self.find_runs(reference) if runs is None else runs
+            named = [run for run in found if init_from.answers_to(run, reference)]
+            if parent := init_from.choose(reference, named, seed, task, encoding):
+                return init_from.origin_of(parent, encoding)
+            which = f"with seed {seed} " if any(run.seed != seed for run in named) else ""
+            raise _NoParent(
+                f"no run '{reference}' {which}is in this config or in the results folder; "
+                "train it first, or give the path of its folder"
+            )
+
+        return self._resolve(cell, find)
+
+    def _resolve_without_parent(self, cell: Node) -> Config:
+        """The one stored child that has this cell's settings, which knows enough of its parent."""
+        values, found = cell.plain(), {}
+        encoding, task = (
+            read_component(kind, values.get(kind, {}), self.plugin_finder(cell))
+            for kind in COMPONENTS
         )
+        seed = validate(TopLevel, "", {"seed": values.get("seed") or 0}).seed
+        with suppress(PosxError), unwarned():
+            for child in self.find_runs(readable_name(encoding, task, seed)):
+                if child.parent and init_from.started_from(child, values["train"]["init_from"]):
+                    origin = Origin(child.parent, child.encoding)
+                    with suppress(InputError):
+                        config = self._resolve(cell, partial(lambda origin, *_: origin, origin))
+                        found |= {child.parent.run: config} if config.name == child.name else {}
+        if len(found) != 1:
+            raise _NoParent
+        ((parent, config),) = found.items()
+        log.warning("%s started from %s, which is no longer there.", config.name, parent)
+        return config
+
+    def _resolve(self, cell: Node, find_parent: ParentFinder) -> Config:
+        locate = partial(_locate, cell, "task.path")
+        around = Resolvers(self.plugin_finder(cell), find_parent, locate)
         with located_in(cell):
             try:
-                return with_fingerprint(resolve(cell.without("slurm", "report").plain(), around))
-            except _NoParent:
-                if insist:
-                    raise
-                return None
+                config = with_fingerprint(resolve(cell.without("slurm", "report").plain(), around))
+                return with_other_data(config, partial(_locate, cell, "eval.task"))
             except (Exception, SystemExit) as error:
                 if plugin_line(error) is None:
                     raise
                 raise InputError(describe_error(error)) from error
-
-    def _find_parent(
-        self,
-        cell: Node,
-        known: list[Config],
-        in_store: bool,
-        reference: str,
-        seed: int,
-        task: Component,
-        encoding: Component,
-    ) -> Config:
-        for path in (_beside(cell, init_from.KEY, reference), expanded(reference)):
-            if (path / RUN_RECORD).is_file() and (found := self.find_runs(path)):
-                return found[0]
-        found = self.find_runs(reference) if in_store else known
-        named = [config for config in found if init_from.answers_to(config, reference)]
-        if parent := init_from.choose(reference, named, seed, task, encoding):
-            return parent
-        which = f"with seed {seed} " if any(config.seed != seed for config in named) else ""
-        raise _NoParent(
-            init_from.KEY,
-            f"no run '{reference}' {which}is in this config or in the results folder; "
-            "train it first, or give the path of its folder",
-        )
 
 
 def _beside(cell: Node, key: str, name: str) -> Path:
@@ -212,16 +242,21 @@ def _beside(cell: Node, key: str, name: str) -> Path:
     return cell.nearest(key.split(".")).folder / expanded(name.replace("\\", "/"))
 
 
-def note_if_no_recipe(cells: list[Node]) -> None:
-    if any(cell.plain().get("recipe") is None for cell in cells):
-        log.warning(
-            "This config names no recipe, so it uses recipe 1. Add `recipe: %d` for the newest "
-            "defaults, which train new runs, or `recipe: 1` to keep these.",
-            max(RECIPES),
-        )
+def _locate(cell: Node, key: str, name: str) -> str:
+    return str(_beside(cell, key, name).resolve())
 
 
-def warn_of_unused(tree: Node, cells: list[Node], configs: list[Config]) -> None:
+@cache
+def _note_no_recipe(config_path: Path | None) -> None:
+    """Once for each file, and once for all configs that are given in Python."""
+    log.warning(
+        "This config names no recipe, so it uses recipe 1. Add `recipe: %d` for the newest "
+        "defaults, which train new runs, or `recipe: 1` to keep these.",
+        max(RECIPES),
+    )
+
+
+def _warn_of_unused(tree: Node, cells: list[Node], configs: list[Config]) -> None:
     notes: dict[str, None] = {}
     labels: dict[str, str | None] = {}
     plain = [cell.plain() for cell in cells]
@@ -235,9 +270,7 @@ def warn_of_unused(tree: Node, cells: list[Node], configs: list[Config]) -> None
             notes[f"label '{config.label}' is not used: its run is that of another label"] = None
         for section in ("slurm", "report"):
             if values.get(section) != plain[0].get(section):
-                notes[f"{section} settings can't vary over a grid; the first values are used"] = (
-                    None
-                )
+                notes[f"{section} settings can't vary over a grid; the first are used"] = None
         if config.train.stop_at and "exact_match" not in config.build_task().report_metrics:
             notes[f"train.stop_at is an exact match, which {config.task.name} won't reach"] = None
     for note in notes:

@@ -5,20 +5,20 @@ so each field converts its own value.
 """
 
 import json
-import re
 from collections.abc import KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import chardet
 import yaml
-from charset_normalizer import from_bytes
 
 from posx import limits
 from posx.errors import InputError
 
 COMPONENTS = ("encoding", "task")
-_CHARSETS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# A label's few letters are too little to tell more code pages apart.
+_CHARSETS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 @dataclass(frozen=True)
@@ -81,16 +81,13 @@ class Node:
 
 
 def decode(content: bytes, path: Path) -> str:
-    # These files are not prose, so the library's test of how natural a reading looks is turned off.
-    readings = from_bytes(content, cp_isolation=_CHARSETS, threshold=99, preemptive_behaviour=False)
-    if not readings:
-        raise InputError(f"{path}: this is not text that posx can read; save it as UTF-8")
-    return min(map(str, readings), key=_strangeness)
-
-
-def _strangeness(text: str) -> tuple[bool, float]:
-    """Keys and numbers are ASCII. The library's own ranking takes UTF-8 `β→∞` for cp1252."""
-    return "\0" in text, len(re.findall(r"[^ -~\s]", text, re.ASCII)) / max(1, len(text))
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_CHARSETS)
+    try:
+        return content.decode(found["encoding"] or "utf-8")
+    except UnicodeError as error:
+        raise InputError(
+            f"{path}: this is not text that posx can read; save it as UTF-8"
+        ) from error
 
 
 def read_file(path: Path) -> Node:

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from posx import limits
-from posx.config.recipes import RECIPES
+from posx.config.recipes import RECIPES, over_recipe
+from posx.config.validation import validate
 from posx.errors import suggest
 from posx.options import Options
 from posx.tasks.metrics import METRICS
@@ -53,6 +54,7 @@ class Parent(Options):
     steps: int  # its own and its ancestors'
     same_encoding: bool  # as its child, which then takes over the encoding's parameters too
     sized_for: int  # the training length that its encoding was built for
+    label: str | None = None  # its own, or "" if it has none
 
 
 class TrainSettings(Options):
@@ -105,6 +107,14 @@ class EvalSettings(Options):
         if isinstance(lengths := data.get("lengths"), list | tuple):
             data["lengths"] = [str(length) for length in lengths]
         return data
+
+
+SECTIONS: dict[str, Any] = {"model": ModelSettings, "train": TrainSettings, "eval": EvalSettings}
+SECTION_KEYS = [f"{name}.{key}" for name, kind in SECTIONS.items() for key in kind.model_fields]
+
+
+def read_section(name: str, data: Any, recipe: int) -> Any:
+    return validate(SECTIONS[name], name, over_recipe(recipe, name, data), SECTION_KEYS)
 
 
 class TopLevel(Options):

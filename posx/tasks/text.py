@@ -22,6 +22,9 @@ class Text(Task):
     class Options(options.Options):
         path: str | None = Field(None, min_length=1)
         scored: int = Field(32, ge=1, le=limits.LENGTH)  # bytes at the end of a held-out example
+        # Files or folders inside `path`. By default, each part is 5% of the bytes.
+        validation: str | None = Field(None, min_length=1)
+        test: str | None = Field(None, min_length=1)
 
     vocab_size = 256
     report_metrics = ("bits_per_byte",)
@@ -34,7 +37,9 @@ class Text(Task):
 
     @cached_property
     def corpus(self) -> Corpus:
-        return open_corpus(self.options.path)
+        # A subclass's options may lack these.
+        named = (getattr(self.options, split, None) for split in ("validation", "test"))
+        return open_corpus(self.options.path, *named)
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         # The end is drawn, and not the start, so that a longer example only adds context.
@@ -53,7 +58,9 @@ class Text(Task):
         return self.corpus.fingerprint
 
     def describe_data(self) -> str:
-        return f"{self.corpus.name} ({self.corpus.size:,} bytes, {self.corpus.fingerprint[:8]})"
+        corpus = self.corpus
+        summary = f"{corpus.name} ({corpus.size:,} bytes, {corpus.fingerprint[:8]})"
+        return "; ".join([summary, *corpus.doubts])
 
     def longest_in_data(self) -> int:
         return min(len(self.corpus.span(split)) for split in ("validation", "test")) - 1

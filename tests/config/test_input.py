@@ -243,3 +243,7 @@ def test_a_preset_can_take_another_encoding_without_a_warning():
 def test_a_key_that_does_nothing_is_named(text, message):
     with pytest.warns(PosxWarning, match=message):
         cells(text)
+
+
+def test_a_letter_late_in_a_long_file_is_read():
+    assert cells("# padding\n" * 25_000 + "label: β")[0].label == "β"

@@ -63,3 +63,10 @@ def test_runs_of_an_earlier_recipe_are_pointed_out_before_training_again(cli):
 
 def test_recipe_2_is_frozen():
     assert cell({"recipe": 2}).name == "rope-copy-s0-51b7445dd41d"
+
+
+def test_the_note_on_no_recipe_comes_once_in_a_loop(caplog):
+    config = write_config({})
+    for seed in range(3):
+        load_study(config, {"seed": seed})
+    assert caplog.text.count("names no recipe") == 1

@@ -1,0 +1,206 @@
+"""One run's config, with every default filled in, and the scores that it asks for."""
+
+import re
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from posx.config.components import Component
+from posx.config.identity import (
+    DATA_KEY,
+    TRAINING_REVISION,
+    Examples,
+    ScoreRequest,
+    describe_options,
+    digest,
+    training_settings,
+)
+from posx.config.plugins import Plugin
+from posx.config.sections import ModelSettings, Parent, TrainSettings
+from posx.config.validation import validate
+from posx.encodings.base import Encoding, Sizes
+from posx.encodings.methods import WINDOW, target_of
+from posx.errors import OptionError
+from posx.tasks.base import Task
+from posx.tasks.metrics import METRICS
+
+# Ends a path in `eval.task`, and is the hash of the data there: other.txt@1a2b3c4d.
+DATA_TAG = re.compile(r"@[0-9a-f]{8}$")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    lengths: list[int]
+    examples: Examples
+    seed: int
+    extend: list[str]
+    task: list[dict[str, Any]]
+    every: int | None = None
+    # Users' test-time methods, by their names in `extend`: the file's stem, @, and its digest.
+    methods: dict[str, Plugin] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without users' methods, so that nothing runs their code again unasked."""
+        kept = {key: value for key, value in vars(self).items() if key != "methods"}
+        return {**kept, "extend": [name for name in self.extend if name not in self.methods]}
+
+
+@dataclass(frozen=True)
+class Config:
+    encoding: Component
+    task: Component
+    label: str | None
+    seed: int
+    model: ModelSettings
+    train: TrainSettings
+    eval: Evaluation
+    sizes: Sizes
+    recipe: int  # where the defaults came from; the values are in the name, and this is not
+    data: str | None = None  # the fingerprint of any data that the task reads
+    folder: str | None = None  # of a stored run that another starts from
+    parent_folder: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, which are valid as a config."""
+        return {
+            "recipe": self.recipe,
+            "encoding": self.encoding.to_dict("encoding"),
+            "task": self.task.to_dict("task"),
+            "label": self.label,
+            "seed": self.seed,
+            "model": self.model.model_dump(),
+            "train": self.train.model_dump(),
+            "eval": self.eval.to_dict(),
+        }
+
+    @property
+    def components(self) -> dict[str, Component]:
+        return {**self.encoding.members("encoding"), "task": self.task}
+
+    @property
+    def plugins(self) -> dict[str, Plugin]:
+        return {key: part.plugin for key, part in self.components.items() if part.plugin}
+
+    @property
+    def code(self) -> dict[str, int | str]:
+        """What trains the run: revision numbers, and digests of plug-ins and of data."""
+        return {
+            "training": TRAINING_REVISION,
+            **{key: part.cls.revision for key, part in self.components.items()},
+            **{key: plugin.sha256 for key, plugin in self.plugins.items()},
+            **({DATA_KEY: self.data} if self.data else {}),
+        }
+
+    @cached_property
+    def name(self) -> str:
+        fingerprint = digest(training_settings(self.to_dict(), self.code))
+        return f"{readable_name(self.encoding, self.task, self.seed)}-{fingerprint}"
+
+    @property
+    def parent(self) -> Parent | None:
+        return self.train.init_from if isinstance(self.train.init_from, Parent) else None
+
+    @property
+    def longest_trained(self) -> int:
+        """Over this run and all that it starts from. Only a longer test is extrapolation."""
+        return max(self.train.length, self.parent.length if self.parent else 0)
+
+    @property
+    def parameter_count(self) -> int:
+        own = self.encoding.cls.parameter_count(self.encoding.options, self.sizes)
+        return backbone_parameters(self.model, self.build_task()) + own
+
+    def build_task(self, overrides: dict[str, Any] | None = None) -> Task:
+        """`overrides` are those of an entry in `eval.task`, or of a score request."""
+        overrides = overrides or {}
+        if self.task.reads_data and isinstance(given := overrides.get("path"), str):
+            paths = [options["path"] for options in self.eval.task if options.get("path")]
+            path = {Path(path).name: path for path in paths}.get(given, given)
+            overrides = {**overrides, "path": DATA_TAG.sub("", path)}
+        return build_task(self.task, overrides)
+
+    def plain_request(self, length: int) -> ScoreRequest:
+        return ScoreRequest(length, self.eval.examples, self.eval.seed)
+
+    def score_requests(self) -> list[ScoreRequest]:
+        """Every score that `eval` asks of this run, the training length first."""
+        lengths = dict.fromkeys([self.longest_trained, *self.eval.lengths])
+        plain = [self.plain_request(length) for length in lengths]
+        methods = filter(self._can_extend, self.eval.extend)
+        requests = [
+            *plain,
+            *(replace(request, extend=method) for method in methods for request in plain),
+            *(
+                replace(request, task=changes)
+                for changes in filter(None, map(self._task_changes, self.eval.task))
+                for request in plain
+                if self.build_task(changes).min_length <= request.length
+            ),
+        ]
+        return list(dict.fromkeys(requests))
+
+    def left_out(self) -> list[str]:
+        """Says which of the variants that `eval` asks for don't apply to this run."""
+        notes, task = [], self.task.name
+        if methods := [name for name in self.eval.extend if not self._can_extend(name)]:
+            tuned = f" as trained under {self.train.extend}" if self.train.extend else ""
+            notes.append(
+                f"extend {', '.join(methods)} does not apply to {self.encoding.label}{tuned}"
+            )
+        for options in self.eval.task:
+            spelled = f"eval.task {describe_options(options)}"
+            if not self.task.takes(options):
+                notes.append(f"{spelled} does not apply to {task}")
+            elif (least := self.build_task(options).min_length) > min(self.eval.lengths):
+                notes.append(f"{spelled} does not apply to {task} below length {least}")
+        return notes
+
+    def _task_changes(self, options: dict[str, Any]) -> dict[str, Any]:
+        """What an entry of `eval.task` changes. Data is known by its name and hash alone."""
+        if not self.task.takes(options):
+            return {}
+        trained = self.task.options.model_dump(mode="json")
+        changes = {key: value for key, value in options.items() if value != trained[key]}
+        if self.task.reads_data and changes.get("path"):
+            changes["path"] = Path(changes["path"]).name
+        return changes
+
+    def _can_extend(self, method: str) -> bool:
+        encoding = self.encoding
+        if method == WINDOW and WINDOW not in encoding.cls.extensions:
+            return True
+        if self.train.extend:  # its encoding is stretched already, and has the parent's sizes
+            return False
+        if plugin := self.eval.methods.get(method):
+            target = target_of(plugin.load(Encoding))
+            return any(issubclass(part.cls, target) for part in (encoding, *encoding.parts))
+        return method in encoding.cls.applicable_extensions(encoding.options)
+
+
+def readable_name(encoding: Component, task: Component, seed: int) -> str:
+    """A run's name, up to its hash."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", f"{encoding.name[:32]}-{task.name[:32]}-s{seed}").lstrip(
+        "-"
+    )
+
+
+def build_task(task: Component, overrides: dict[str, Any]) -> Task:
+    options = task.options
+    if overrides:
+        options = validate(task.cls.Options, "", {**options.model_dump(), **overrides})
+    built: Task = task.cls(options)
+    for attribute in ("vocab_size", "min_length"):
+        if not isinstance(getattr(built, attribute, None), int):
+            raise OptionError("", f"{task.name} must set {attribute} to a whole number")
+    if not built.report_metrics or not set(built.report_metrics) <= METRICS.keys():
+        raise OptionError(
+            "", f"{task.name}'s report_metrics must list some of {', '.join(METRICS)}"
+        )
+    return built
+
+
+def backbone_parameters(model: ModelSettings, task: Task) -> int:
+    """Without the encoding's."""
+    layer = (4 + 2 * model.ff_ratio) * model.width + 2
+    return (model.layers * layer + 2 * task.vocab_size + 1) * model.width

@@ -1,0 +1,78 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import posx
+from posx.config.identity import is_named
+from posx.config.load import load_study
+from tests.helpers import documented, tiny, write_config
+
+SCALED = """import torch, posx
+class Scaled(posx.Encoding):
+    def __init__(self, options, sizes):
+        super().__init__(options, sizes)
+        self.scale = torch.nn.Parameter(torch.ones(()))
+    def embed(self, x, positions):
+        return x * self.scale
+"""
+
+
+def child_of(reference, encoding="rope", **train):
+    config = tiny(recipe=2, encoding=encoding)
+    return {**config, "train": {**config["train"], "init_from": reference, **train}}
+
+
+@pytest.mark.parametrize(
+    ("reference", "expected"),
+    [
+        *(
+            (x, True)
+            for x in ("rope_2d", "rope_2d-copy-", "rope_2d-copy-s10", "rope_2d-copy-s10-a")
+        ),
+        *((x, False) for x in ("", "rope", "rope_2d-co", "rope_2d-copy-s1", "rope_2d-copy-s10-b")),
+    ],
+)
+def test_a_name_matches_at_its_own_boundaries(reference, expected):
+    assert is_named("rope_2d-copy-s10-a1b2c3d4e5f6", reference) == expected
+
+
+def test_a_plugin_method_does_not_apply_to_a_child_that_was_extended():
+    Path("grouped.py").write_text(documented("plugins.md", "grouped.py"))
+    grid = [{"label": "base"}, {"train": {"init_from": "base", "extend": "linear", "length": 40}}]
+    config = tiny(recipe=2, grid=grid)
+    parent, child = load_study(config, ["eval.extend=./grouped.py"]).cells
+    assert any(request.extend for request in parent.score_requests())
+    assert not any(request.extend for request in child.score_requests())
+    assert "does not apply to rope as trained under linear" in child.left_out()[0]
+
+
+@pytest.mark.slow
+def test_fine_tuning_with_an_edited_plugin_says_so_before_training(cli):
+    Path("scaled.py").write_text(SCALED)
+    posx.train(tiny(recipe=2, encoding="scaled.py", label="base"))
+    config = write_config(child_of("base", "scaled.py"))
+    assert "dropped" not in cli("sweep", "--dry-run", "--config", config).err
+    Path("scaled.py").write_text(SCALED + "# a comment\n")
+    assert "parameters are dropped" in cli("sweep", "--dry-run", "--config", config).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("encoding", ["rope", "learned"])
+def test_a_finished_child_opens_after_its_parent_is_removed(cli, encoding):
+    parent = Path(posx.train(tiny(recipe=2, label="base", encoding=encoding)).path[0])
+    child = posx.train(child_of("base", encoding, length=20))
+    shutil.rmtree(parent)
+    for reference in ("base", f"{encoding}-copy", str(parent)):
+        assert posx.train(child_of(reference, encoding, length=20)).run[0] == child.run[0]
+    for other in (child_of("other", encoding, length=20), child_of("base", encoding, length=22)):
+        assert "train it first" in cli("train", "--config", write_config(other), expect=2).err
+    config = write_config(child_of("base", encoding, length=20))
+    assert "can't start" in cli("train", "--force", "--config", config, expect=2).err
+
+    record = Path(child.path[0], "run.json")
+    released = json.loads(record.read_text())
+    del released["settings"]["train"]["init_from"]["label"]
+    record.write_text(json.dumps(released))
+    assert f"started from {parent.name}" in cli("train", "--config", config).err

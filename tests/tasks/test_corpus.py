@@ -1,0 +1,147 @@
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch.nn.functional as F
+
+import posx
+from posx.config.load import load_study
+from posx.errors import InputError, PosxWarning
+from posx.tasks.corpus import open_corpus
+from posx.tasks.streams import SPLITS
+from posx.training.batches import held_out_batch
+from tests.helpers import tiny, write_config
+
+
+def prose(size, seed=0, letters="etaoinshrdlu"):
+    random = np.random.default_rng(seed)
+    words = ["".join(random.choice(list(letters), random.integers(2, 8))) for _ in range(500)]
+    return " ".join(random.choice(words, size // 3))[:size]
+
+
+def text(path, **options):
+    return tiny(recipe=2, task={"name": "text", "path": path, "scored": 8, **options})
+
+
+def folder(**files):
+    Path("data").mkdir()
+    for name, content in files.items():
+        Path("data", f"{name}.txt").write_text(content)
+    return "data"
+
+
+CHINESE = prose(9000, letters="的一是不了人我在有他这中大来上")
+IDS = np.random.default_rng(0).zipf(1.2, 20_000) % 50_257
+
+
+@pytest.mark.parametrize(
+    ("content", "doubt"),
+    [
+        (prose(30_000).encode(), None),
+        (CHINESE.encode(), None),
+        (prose(30_000, letters="éàüetao").encode("latin-1"), None),
+        (prose(30_000).encode("utf-16"), "100% of it looks like UTF-16"),
+        (CHINESE.encode("utf-16-be"), "100% of it looks like UTF-16"),
+        (IDS.astype("<u2").tobytes(), "16-bit token ids"),
+        (np.random.default_rng(0).bytes(30_000), "100% of it looks like random"),
+        (prose(8000).encode() * 10, "100% of its test text also occurs"),
+    ],
+    ids=lambda value: len(value or ""),
+)
+def test_a_corpus_is_judged_by_its_content(content, doubt):
+    Path("corpus.txt").write_bytes(content)
+    doubts = open_corpus("corpus.txt").doubts
+    assert [doubt in found for found in doubts] == [True] * bool(doubt)
+
+
+def test_the_share_of_test_text_in_training_is_the_share_that_was_planted():
+    whole = prose(400_000)
+    Path("corpus.txt").write_text(whole[:-8000] + whole[1001:9001])  # of 20,000 bytes
+    (doubt,) = open_corpus("corpus.txt").doubts
+    assert int(re.search(r"(\d+)%", doubt)[1]) == pytest.approx(40, abs=2)
+
+
+def test_the_default_corpus_raises_no_doubt():
+    assert open_corpus(None).doubts == []
+
+
+@pytest.mark.slow
+def test_a_doubt_is_a_warning_and_a_note_under_the_table(cli):
+    Path("wide.txt").write_bytes(prose(9000).encode("utf-16"))
+    reply = cli("sweep", "--config", write_config(text("wide.txt")), "--tables-only")
+    assert "UTF-16" in reply.err and "UTF-16" in reply.out
+
+
+def test_files_named_like_splits_get_a_warning_until_they_are_named():
+    path = folder(train=prose(9000), valid=prose(900, 1), test=prose(900, 2))
+    with pytest.warns(PosxWarning, match="test.txt, train.txt, valid.txt are joined"):
+        joined = load_study(text(path)).cells[0]
+    named = load_study(text(path, validation="valid.txt", test="test.txt")).cells[0]
+    assert named.data != joined.data and not named.build_task().corpus.doubts
+
+
+@pytest.mark.parametrize(
+    ("named", "expected"),
+    [
+        ({"validation": "b.txt", "test": "c.txt"}, {"train": 2000, "validation": 300, "test": 400}),
+        ({"test": "c.txt"}, {"train": 2185, "validation": 115, "test": 400}),
+        ({"validation": "b.txt"}, {"train": 2280, "validation": 300, "test": 120}),
+    ],
+)
+def test_named_splits_hold_their_own_files_and_no_others(named, expected):
+    path = folder(a="a" * 2000, b="b" * 300, c="c" * 400)
+    corpus = open_corpus(path, **named)
+    assert {split: len(corpus.span(split)) for split in SPLITS} == expected
+    for split, name in named.items():
+        letter = name[0].encode()
+        holders = [s for s in SPLITS if letter in corpus.window(s, 0, expected[s])]
+        assert holders == [split] and set(corpus.window(split, 7, expected[split])) == set(letter)
+
+
+@pytest.mark.parametrize(
+    ("named", "message"),
+    [
+        ({"test": "none.txt"}, "task.test: .*none.txt holds no text"),
+        ({"test": "b.txt", "validation": "b.txt"}, "files of their own"),
+        ({"test": "."}, "files of their own"),
+    ],
+)
+def test_a_bad_split_is_refused(named, message):
+    with pytest.raises(InputError, match=message):
+        load_study(text(folder(a=prose(9000), b=prose(900, 1)), **named))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("out", ["results", "."])
+def test_results_are_no_part_of_the_corpus(cli, out):
+    Path("book.txt").write_text(prose(9000))
+    config = write_config(text("."))
+    for _ in range(2):
+        cli("sweep", "--config", config, "--out", out, "--workers", 1, "--tables-only")
+    assert len(list(Path(out).glob("runs/*/run.json"))) == 1
+
+
+@pytest.mark.slow
+def test_other_text_is_scored_in_rows_of_its_own_and_known_by_content(cli):
+    Path("own.txt").write_text(prose(9000))
+    Path("other.txt").write_text(prose(9000, letters="xyz"))
+    run = posx.load_run(posx.train(text("own.txt")).path[0])
+
+    def losses(path):
+        rows = cli("eval", "--lengths", 28, "--set", f"task.path={path}", "--json").json
+        return {row["variant"]: row["loss"] for row in rows}
+
+    shutil.copy("own.txt", "moved.txt")
+    own, first = losses("moved.txt"), losses("other.txt")
+    (label,) = first.keys() - own.keys()
+    assert list(own) == ["plain"] and label.startswith("path=other.txt@")
+    task = load_study(text("other.txt")).cells[0].build_task()
+    batch = held_out_batch(run.config, task, 28, ("test", 0), 8)
+    expected = F.cross_entropy(run.model(batch.tokens)[:, -8:].mT, batch.targets[:, -8:]).item()
+    assert first == {**own, label: pytest.approx(expected, 1e-4)}
+
+    Path("other.txt").write_text(prose(9000, letters="XYZ"))
+    edited = losses("other.txt")
+    assert label not in edited and len(set(edited.values()) | set(first.values())) == 3
