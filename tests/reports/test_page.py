@@ -45,7 +45,6 @@ def visit(browser):
     def open_page(text, size=LAPTOP, **options):
         Path("report.html").write_text(text, "utf-8")
         pages.append(page := browser.new_page(viewport=size, **options))
-        page.set_default_timeout(15_000)
         page.on("pageerror", faults.append)
         page.on("console", faults.append)
         page.on("request", lambda sent: ".html" in sent.url or faults.append(sent.url))

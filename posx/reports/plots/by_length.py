@@ -139,7 +139,7 @@ def explain_marks(figure: Figure, panels: list[Panel], intervals: bool, more: st
     if any(len(series.seeds) > 1 for series in members):
         parts += [
             "Lines: the mean.",
-            "Bands: 95% intervals." if intervals else "Dots: each seed.",
+            f"Bands: the {notes.INTERVAL}." if intervals else "Dots: each seed.",
         ]
     if any(series.unsolved_seeds for series in members):
         parts.append("Hollow: a seed did not learn the task.")
@@ -148,7 +148,7 @@ def explain_marks(figure: Figure, panels: list[Panel], intervals: bool, more: st
 
 def add_footnote(figure: Figure, panels: list[Panel], sentences: Sequence[str] = ()) -> None:
     """With the tables' caveats, since a figure goes into a paper without its table."""
-    caveats = dict.fromkeys(line for panel in panels for line in notes.under_table(panel))
+    caveats = dict.fromkeys(line for panel in panels for line in notes.caveats(panel))
     if text := fill(
         " ".join(filter(None, [*sentences, *caveats])), int(17 * figure.get_figwidth())
     ):

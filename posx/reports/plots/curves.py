@@ -30,7 +30,7 @@ def curve_figure(panel: Panel, curves: Curves[CurvePoint]) -> Figure | None:
     figure = Figure((5.2, 3.1), layout="constrained")
     axes, styles = figure.subplots(), series_styles(panel.series)
     for series, runs in _trainings(panel, curves):
-        style = _curve_style(styles[series.label])
+        style = _curve_style(styles[series.label], runs)
         label = replace(series, variant=PLAIN).paper_label
         for points in runs:
             steps, losses = [p.step for p in points], [p.loss for p in points]
@@ -60,7 +60,7 @@ def position_figure(panel: Panel, curves: Curves[tuple[float, float]]) -> Figure
         alike = [points for points in runs if len(points) == max(map(len, runs))]
         places = [fmean(place for place, _ in seeds) for seeds in zip(*alike, strict=True)]
         losses = [fmean(x for _, x in seeds) / metric.unit for seeds in zip(*alike, strict=True)]
-        style = _curve_style(styles[series.label])
+        style = _curve_style(styles[series.label], runs)
         axes.plot(places, losses, label=replace(series, variant=PLAIN).paper_label, **style)
         last = max(last, places[-1])
     ticks = sorted({panel.train_length, *(4**n for n in range(1 + math.ceil(math.log(last, 4))))})
@@ -105,9 +105,9 @@ def step_figure(panel: Panel, score: str, curves: Curves[ValidationPoint]) -> Fi
     return figure
 
 
-def _curve_style(style: Style) -> Style:
+def _curve_style(style: Style, runs: list[list]) -> Style:
     """A few marks along the line, which tell it from others in grey print too."""
-    return {**style, "markersize": 3.5, "markevery": 0.2}
+    return {**style, "markersize": 3.5, "markevery": math.ceil(max(map(len, runs)) / 6)}
 
 
 def _trainings(panel: Panel, curves: Curves) -> list[tuple[Series, list[list]]]:

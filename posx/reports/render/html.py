@@ -105,10 +105,10 @@ def _named(members: list[Series]) -> str:
 def _caption(panel: Panel, intervals: bool) -> str:
     parts = ["Marks: the mean over seeds.", "Shaded: training lengths."]
     if intervals:
-        parts.append("Bands: 95% intervals.")
+        parts.append(f"Bands: the {notes.INTERVAL}.")
     if any(series.unsolved_seeds for series in panel.series):
         parts.append(f"Hollow, and {notes.UNSOLVED}: a seed did not learn the task.")
-    return " ".join([*parts, *notes.under_table(panel)])
+    return " ".join([*parts, *notes.caveats(panel)])
 
 
 def _chart(panel: Panel, score: str, intervals: bool) -> dict[str, Any]:
