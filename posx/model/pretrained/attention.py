@@ -87,8 +87,9 @@ class WithEncoding(nn.Module):
         encoding = copy(self.encoding.at_layer(layer))
         if window:
             encoding.attention_window = min(window, encoding.attention_window or window)
-        final = layer == self.model.card.layers - 1 and not encoding.overrides("before_sublayer")
-        skipped = q.shape[2] - last if final else 0  # nothing reads its output at these tokens
+        mixes_tokens = any(map(encoding.overrides, ("before_sublayer", "replace_attention")))
+        # Nothing reads the final layer's output at earlier tokens.
+        skipped = 0 if mixes_tokens or layer < self.model.card.layers - 1 else q.shape[2] - last
         alive = context.current().on_block  # each layer reports its own pairs as it ends
         with context.attention_context(on_block=lambda _: alive(0)):
             out = attend(
