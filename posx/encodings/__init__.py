@@ -30,6 +30,8 @@ _REGISTRY = {
     "pope": "pope:PoPE",
     "path": "path:PaTH",
     "mix": "mix:Mix",
+    "coupled": "coupled:Coupled",
+    "rope_2d": "rope_2d:RoPE2D",
 }
 
 
