@@ -3,10 +3,10 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks import commands, peer, recipes, scoring, solving, stacks, steps
+from benchmarks import commands, layer, peer, recipes, scoring, solving, stacks, steps
 from posx import devices
 
-PARTS = "step profile stacks scoring memory commands solve sweep demo".split()
+PARTS = "step profile stacks scoring memory predict decode layer commands solve sweep demo".split()
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -39,6 +39,12 @@ if "scoring" in arguments.only:
     scoring.against_nope(device, cores)
 if "memory" in arguments.only:
     scoring.memory(device)
+if "predict" in arguments.only:
+    layer.predict(device)
+if "decode" in arguments.only:
+    layer.decode(device)
+if "layer" in arguments.only:
+    layer.real_size(device)
 if "commands" in arguments.only:
     commands.run()
 if "solve" in arguments.only:

@@ -39,10 +39,10 @@ def ratio(slower, faster):
     return statistics.median(a / b for a, b in zip(slower, faster, strict=True))
 
 
-def spread(times, per=1):
+def spread(times, per=1, digits=1):
     """Milliseconds: the median, and the quartiles."""
     low, median, high = (1000 * value / per for value in statistics.quantiles(times, n=4))
-    return f"{median:.1f} ({low:.1f}-{high:.1f})"
+    return f"{median:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
 
 
 def fastest(times, names):
