@@ -3,15 +3,16 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from posx.config.identity import describe_options
+from posx.config.parse import Node
 from posx.config.plugins import Plugin
 from posx.config.validation import under, validate
-from posx.encodings import ENCODINGS
+from posx.encodings import ENCODINGS, positions
 from posx.encodings.base import Encoding, Sizes, common_option
 from posx.encodings.mix import Mix
 from posx.errors import InputError, OptionError, suggest, warn
@@ -77,14 +78,19 @@ class Component:
     def reads_data(self) -> bool:
         return issubclass(self.cls, Task) and self.cls.data_fingerprint is not Task.data_fingerprint
 
+    @property
+    def replaces_attention(self) -> bool:
+        return any(part.cls.has_hook("replace_attention") for part in self.parts or [self])
+
     def takes(self, options: Mapping[str, Any]) -> bool:
         return options.keys() <= self.cls.Options.model_fields.keys()
 
     def with_options(self, **changes: Any) -> "Component":
         return replace(self, options=self.options.model_copy(update=changes))
 
-    def has(self, hook: str) -> bool:
-        return getattr(self.cls, hook) is not getattr(Encoding, hook)
+    def outline(self, sizes: Sizes) -> Encoding:
+        """An encoding with no tables, which only says what applies in each layer."""
+        return self.cls.outline(self.options, sizes)
 
     def to_dict(self, kind: str) -> dict[str, Any]:
         """As a config spells it, with a plug-in at the place where a run stores it."""
@@ -128,7 +134,7 @@ def _read_parts(key: str, specs: list[Any], find_plugin: PluginFinder) -> list[C
         raise OptionError(key, "list its parts, as in `{name: mix, parts: [rope, alibi]}`")
     parts = [read_component(f"{key}.parts.{n}", spec, find_plugin) for n, spec in enumerate(specs)]
     for index, part in enumerate(parts):
-        for option in ("random_offset", "randomized"):
+        for option in positions.OPTIONS:
             if getattr(part.options, option):
                 place = f"{key}.parts.{index}.{option}"
                 raise OptionError(place, "the parts share their positions, so set this on the mix")
@@ -201,6 +207,27 @@ def _check_options_class(kind: str, cls: Any, plugin: Plugin) -> None:
         raise OptionError(kind, f"{plugin.path}: write `class Options(posx.{spelled}):`")
 
 
+def check_nothing_is_shadowed(encoding: Component) -> None:
+    """A common option that a plug-in declares again is the plug-in's own, so it has to read it."""
+    for key, member in encoding.members("encoding").items():
+        for name in ("window", "layers", "entmax", "logit_noise") if member.plugin else ():
+            is_own = getattr(member.options, name) and not common_option(member.options, name)
+            if is_own and member.plugin and not re.search(rf"[.'\"]{name}\b", member.plugin.source):
+                raise OptionError(
+                    f"{key}.{name}",
+                    f"{member.plugin.path} declares this option again and never reads it, so it "
+                    "would do nothing; remove it from `Options`, and set it in the config",
+                )
+
+
+def encoding_from(spec: Any, **sizes: Any) -> tuple[Component, Sizes]:
+    """What a config's `encoding:` value names, outside a config. `sizes` are `fit_encoding`'s."""
+    plain = Node.of(spec, "encoding").plain()
+    encoding = read_component("encoding", plain, lambda _, name: Plugin.read(Path(name)))
+    check_nothing_is_shadowed(encoding)
+    return fit_encoding(encoding, **sizes)
+
+
 def fit_encoding(
     encoding: Component,
     *,
@@ -209,6 +236,8 @@ def fit_encoding(
     layers: int,
     train_length: int,
     max_position: int | None = None,
+    separators: Sequence[int] = (),
+    sink: bool = False,
 ) -> tuple[Component, Sizes]:
     """Check the encoding against the model's sizes, and fill in the defaults that follow them."""
     options = encoding.options
@@ -217,19 +246,15 @@ def fit_encoding(
         nearest = min(fitting, key=lambda n: abs(n - heads))
         raise OptionError("model.heads", f"{heads} does not divide width {width}; try {nearest}")
     with under("encoding"):
-        if options.random_offset and options.randomized:
-            raise OptionError("randomized", "choose this or random_offset, not both")
-        span = options.random_offset or options.randomized or train_length
-        if span < train_length:
-            raise OptionError(
-                "random_offset" if options.random_offset else "randomized",
-                f"this is how many positions training uses, so give {train_length} "
-                "(train.length) or more",
-            )
-        last = span - 1 if max_position is None else max_position
-        longest = last if options.randomized else train_length - 1
-        sizes = Sizes(width, heads, layers, train_length, last, longest)
-        return _fitted(encoding, sizes), sizes
+        last, longest = positions.trained_range(options, train_length)
+        if max_position is not None:
+            last = max_position
+            longest = last if positions.stay_in_trained_range(options) else longest
+        sizes = Sizes(width, heads, layers, train_length, last, longest, tuple(separators))
+        encoding = _fitted(encoding, sizes)
+        if sink or encoding.replaces_attention:
+            encoding.outline(sizes).check_layers(sink)
+        return encoding, sizes
 
 
 def _fitted(encoding: Component, sizes: Sizes) -> Component:
@@ -241,7 +266,7 @@ def _fitted(encoding: Component, sizes: Sizes) -> Component:
         options = options.model_copy(update={"parts": parts})
     if options.log_scale and options.fixed_log_scale:
         raise OptionError("fixed_log_scale", "choose this or log_scale, not both")
-    if common_option(options, "entmax") and encoding.has("replace_softmax"):
+    if common_option(options, "entmax") and encoding.cls.has_hook("replace_softmax"):
         raise OptionError("entmax", f"{encoding.name} already replaces the softmax")
     _check_layers(encoding, sizes)
     resolved = options.model_copy(update=encoding.cls.resolve(options, sizes))
@@ -254,9 +279,9 @@ def _check_layers(encoding: Component, sizes: Sizes) -> None:
     if not layers or not 0 <= layers[0] <= layers[-1] < sizes.layers:
         raise OptionError("layers", f"list some of the model's layers, 0 to {sizes.layers - 1}")
     for part in encoding.parts or [encoding]:
-        if part.has("embed") and 0 not in layers:
+        if part.cls.has_hook("embed") and 0 not in layers:
             raise OptionError("layers", f"{part.name} adds to the embeddings, so include layer 0")
-        if part.has("embed") and len(layers) < sizes.layers:
+        if part.cls.has_hook("embed") and len(layers) < sizes.layers:
             warn(f"{part.name} adds to the embeddings, which reach all layers despite `layers`")
 
 

@@ -15,6 +15,7 @@ from posx.config.validation import under
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding
 from posx.encodings.methods import WINDOW, target_of
+from posx.encodings.positions import longest_input
 from posx.errors import InputError, OptionError, suggest
 from posx.options import parse_number
 from posx.tasks import TASKS
@@ -27,7 +28,7 @@ def with_eval(config: Config, data: Any, find_plugin: PluginFinder) -> Config:
     """The same run, with this as its `eval:` section."""
     settings = read_section("eval", data, config.recipe)
     task, trained = config.build_task(), config.longest_trained
-    positions = config.encoding.options.randomized or limits.LENGTH
+    positions = longest_input(config.encoding.options)
     if settings.lengths is None:
         lengths = [trained * multiple for multiple in _DEFAULT_MULTIPLES]
         lengths = [length for length in lengths if length <= min(task.max_length, positions)]

@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from posx.config import init_from
-from posx.config.components import Component, PluginFinder, read_component
+from posx.config.components import (
+    Component,
+    PluginFinder,
+    check_nothing_is_shadowed,
+    read_component,
+)
 from posx.config.data import moved, with_fingerprint, with_other_data
 from posx.config.evaluation import parse_length, with_eval
 from posx.config.grid import Overrides, expand
@@ -154,7 +159,8 @@ class CellResolver:
         """A parent anywhere in the same grid is preferred to a stored run."""
         done: dict[int, Config] = {}
         while waiting := [index for index in range(len(cells)) if index not in done]:
-            in_grid, before, missing = list(done.values()), len(done), {}
+            in_grid, before = list(done.values()), len(done)
+            missing: dict[int, str] = {}
             for attempt in (
                 partial(self._resolve_among, in_grid),
                 partial(self._resolve_among, None),
@@ -205,7 +211,8 @@ class CellResolver:
 
     def _resolve_without_parent(self, cell: Node) -> Config:
         """The one stored child that has this cell's settings, which knows enough of its parent."""
-        values, found = cell.plain(), {}
+        values = cell.plain()
+        found: dict[str, Config] = {}  # by their parents
         encoding, task = (
             read_component(kind, values.get(kind, {}), self.plugin_finder(cell))
             for kind in COMPONENTS
@@ -217,7 +224,8 @@ class CellResolver:
                     origin = Origin(child.parent, child.encoding)
                     with suppress(InputError):
                         config = self._resolve(cell, partial(lambda origin, *_: origin, origin))
-                        found |= {child.parent.run: config} if config.name == child.name else {}
+                        if config.name == child.name:
+                            found[child.parent.run] = config
         if len(found) != 1:
             raise _NoParent
         ((parent, config),) = found.items()
@@ -230,6 +238,7 @@ class CellResolver:
         with located_in(cell):
             try:
                 config = with_fingerprint(resolve(cell.without("slurm", "report").plain(), around))
+                check_nothing_is_shadowed(config.encoding)
                 return with_other_data(config, partial(_locate, cell, "eval.task"))
             except (Exception, SystemExit) as error:
                 if plugin_line(error) is None:

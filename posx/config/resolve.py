@@ -59,15 +59,17 @@ def resolve(data: dict[str, Any], around: Resolvers) -> Config:
         # A trained model needs no easy start.
         growth = train.growth_share if "growth_share" in data["train"] else 0
         train = train.model_copy(update={"init_from": origin.summary, "growth_share": growth})
+    with under("task"):
+        built = build_task(task, {})
     encoding, sizes = fit_encoding(
         encoding,
         width=model.width,
         heads=model.heads,
         layers=model.layers,
         train_length=_length_to_size_for(train, encoding),
+        separators=built.separators,
+        sink=model.sink,
     )
-    with under("task"):
-        built = build_task(task, {})
     _check_size(model, train, built, encoding, sizes)
     train = train.model_copy(update={"min_length": _shortest_length(train, built, task.name)})
     label = " ".join(printable(top.label or "").split()) or None

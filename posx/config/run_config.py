@@ -169,7 +169,7 @@ class Config:
     def _can_extend(self, method: str) -> bool:
         encoding = self.encoding
         if method == WINDOW and WINDOW not in encoding.cls.extensions:
-            return True
+            return not encoding.replaces_attention or encoding.outline(self.sizes).attends
         if self.train.extend:  # its encoding is stretched already, and has the parent's sizes
             return False
         if plugin := self.eval.methods.get(method):
@@ -202,5 +202,7 @@ def build_task(task: Component, overrides: dict[str, Any]) -> Task:
 
 def backbone_parameters(model: ModelSettings, task: Task) -> int:
     """Without the encoding's."""
-    layer = (4 + 2 * model.ff_ratio) * model.width + 2
-    return (model.layers * layer + 2 * task.vocab_size + 1) * model.width
+    width = model.width
+    layer = (4 + 2 * model.ff_ratio + model.gate) * width**2 + 2 * width
+    layer += model.canon * 4 * (5 + model.ff_ratio) * width + model.sink * model.heads
+    return model.layers * layer + (2 * task.vocab_size + 1) * width

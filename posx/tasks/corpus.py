@@ -25,7 +25,9 @@ _BLOCK = 2**16
 _BIGRAM_BLOCKS = 256
 _SMOOTHING = 0.1
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?)(?![a-z])")
-_OUTPUTS = re.compile(r"runs|slurm|show|tables|figures|tensorboard|(results|report|summary)\.\w+")
+_OUTPUTS = re.compile(
+    r"(posx-)*(runs|slurm|show|tables|figures|tensorboard|(results|report|summary)\..+)"
+)
 _SAMPLES, _SAMPLE_BYTES = 64, 2**14
 _PASSAGE = 64  # bytes, which two texts hardly share by chance
 _WORTH_SAYING = 0.1  # as a share of the text

@@ -57,7 +57,10 @@ HUNDRED = list(range(101))
         ("train: 5", "c.yaml:1: train: expected `key: value` pairs"),
         ("model:\n  heads: 5", "c.yaml:2: model.heads: 5 does not divide width 64; try 4"),
         ("model: {width: 12}", "RoPE turns pairs"),
-        ("model: {width: 2048}\nencoding: {name: conv, kernel: 999}", "c.yaml:2: encoding.kernel"),
+        (
+            "model: {width: 2048}\nencoding: {name: conv, kernel: 999}",
+            "c.yaml:2: encoding: 4,257,507,328 parameters",
+        ),
         (
             "task: recall\ntrain:\n  length: 20",
             "c.yaml:3: train.length: 20 is too short for recall",
