@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import posx
+from posx import devices
 from tests.helpers import tiny, weights
 
 
@@ -55,3 +56,10 @@ def test_the_callers_settings_change_no_run_and_are_left_as_they_were(habit):
         before = state()
         assert train_and_score("results") == expected
         assert state() == before
+
+
+def test_no_product_goes_to_a_kernel_that_needs_a_compiler():
+    registry = pytest.importorskip("torch._native.registry")
+    with devices.pinned():
+        assert "bmm" in registry._filter_state._op_symbols
+    assert "bmm" not in registry._filter_state._op_symbols

@@ -54,6 +54,8 @@ def read_report(sources: list[Path], out: Path, view: View) -> tuple[Document, S
     look = view.look or Results(sources[0] if sources else out).read_report_settings()
     document = select(rows, look, view.asked)
     document.problems += [*found.problems, *missing]
+    for folder, _ in found.folders:
+        folder.warn_if_stale()
     return document, found
 
 

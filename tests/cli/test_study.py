@@ -1,21 +1,27 @@
 """posx runs, rm, predict, schema, init and eval --find-break."""
 
+import itertools
 import json
 import os
+import random
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jsonschema
 import pytest
+import torch
+import torch.nn.functional as F
 import yaml
 
 import posx
 from posx.cli.app import app
 from posx.config.presets import SCHEMA_FILE, preset_files
 from posx.jobs.find_break import bracket
-from tests.helpers import documented, environment, python, tiny, weights, write_config
+from posx.training.trainer import Trainer
+from tests.helpers import documented, environment, interrupt_at, python, tiny, weights, write_config
 
 
 def test_runs_and_progress_lines_name_what_differs(cli):
@@ -196,3 +202,50 @@ def test_a_progress_line_cuts_a_long_difference_short(cli):
     done = [line for line in err.splitlines() if " ...): done" in line]
     assert len(done) == 2 and max(map(len, done)) < 200
     assert min(map(len, posx.runs().differs)) > 200
+
+
+def test_sample_gives_the_examples_that_a_text_is_scored_on(cli):
+    draw = random.Random(0)
+    Path("corpus.txt").write_text("".join(draw.choices("abcdefg ", k=20_000)))
+    task = {"name": "text", "path": "corpus.txt", "scored": 8}
+    config = tiny(task=task, eval={"lengths": [28], "examples": 3})
+    row = posx.train(config, device="cpu").iloc[0]
+    examples = posx.sample(task, 28, count=3)
+    tokens, targets = (torch.tensor([e[key] for e in examples]) for key in ("tokens", "targets"))
+    logits = posx.load_run(row.path).model(tokens)
+    loss = F.cross_entropy(logits.mT, targets, ignore_index=posx.UNSCORED)
+    assert loss.item() == pytest.approx(row.loss, 1e-5)
+
+
+def test_sample_prints_columns_and_segments(cli):
+    lines = [
+        line.split() for line in cli("sample", "--length", 7, "--coordinates").out.splitlines()
+    ]
+    assert lines[0][5] == "SEP"
+    assert lines[2:4] == [["columns", *"0123012"], ["segments", *"0000111"]]
+    assert posx.sample("copy", 7, coordinates=True)[0]["columns"] == [0, 1, 2, 3, 0, 1, 2]
+
+
+def test_check_prints_each_result_before_the_next_is_known(cli, capfd, monkeypatch):
+    seen = []
+
+    def slow_checks(*_):
+        for name in ("first", "second"):
+            seen.append(capfd.readouterr().out)
+            yield {"encoding": "rope", "check": name, "passed": True, "detail": ""}
+
+    monkeypatch.setattr("posx.commands.explore.run_checks", slow_checks)
+    assert "2 of 2 checks passed" in cli("check", "rope").out
+    assert seen == ["", "rope: first: ok\n"]
+
+
+def test_processor_time_leaves_out_waiting_and_survives_a_stop(monkeypatch):
+    advance = Trainer.advance
+    monkeypatch.setattr(Trainer, "advance", lambda self: (time.sleep(0.1), advance(self)))
+    monkeypatch.setattr(time, "process_time", itertools.count(step=0.001).__next__)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_at(patch, 2)
+        posx.train(tiny(steps=4))
+    row = posx.train(tiny(steps=4)).iloc[0]
+    assert row.cpu_seconds == pytest.approx(0.004) and row.train_seconds >= 0.4
+    assert row.operations == 2 * posx.train(tiny(steps=2)).operations[0] > 0

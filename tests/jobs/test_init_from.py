@@ -146,3 +146,23 @@ def test_tables_of_other_sizes_are_refused_and_a_failed_parent_fails_only_its_ch
     reply = cli("sweep", "--config", write_config(tiny(grid=grid)), "--tables-only", expect=1)
     assert "has no trained weights" in reply.err
     assert sorted(posx.runs().state) == ["diverged", "done", "failed"]
+
+
+def test_a_child_whose_parent_now_has_other_weights_is_called_stale(cli, monkeypatch):
+    parent, tuned = write_config(tiny(recipe=2)), write_config(child("rope-copy-s0"), "child.yaml")
+    for config in (parent, tuned):
+        cli("train", "--config", config)
+    warning = "started from other weights"
+    assert warning not in cli("train", "--config", parent, "--force").err
+
+    # As another machine's rounding would.
+    monkeypatch.setattr("posx.training.trainer.learning_rate", lambda *_: 0.5)
+    assert warning in cli("train", "--config", parent, "--force").err
+    for command in (
+        ["runs"],
+        ["sweep", "--config", tuned, "--dry-run"],
+        ["report", "--tables-only"],
+    ):
+        assert warning in cli(*command).err
+    cli("train", "--config", tuned, "--force")
+    assert warning not in cli("runs").err

@@ -1,6 +1,8 @@
 """The pool on boxes with pretend GPUs. Its workers are processes, and most are stand-ins."""
 
 import json
+import queue
+import time
 from pathlib import Path
 
 import pytest
@@ -182,3 +184,19 @@ def test_the_failure_that_a_real_worker_recorded_is_withdrawn_if_its_gpu_was_at_
     with pytest.raises(PosxError, match=r"GPU 0: a test product came to 0"):
         box.sweep([], slots=[Slot("cpu", 1, "0")])
     assert box.states == ["started", "pending"]
+
+
+@pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_a_gpus_workers_get_expandable_segments_unless_the_user_set_the_allocator(monkeypatch, own):
+    names = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"]
+    for name in names:
+        monkeypatch.delenv(name, raising=False)
+    if own:
+        monkeypatch.setenv(own, "backend:native")
+    start = f"import json, os; print(json.dumps([os.getenv(name) for name in {names}]))"
+    monkeypatch.setattr(worker, "_START", start)
+    process = worker.WorkerProcess(Slot("cuda", 1, "0"), inbox := queue.Queue())
+    values = set(inbox.get(timeout=30)[1]) - {None}
+    process.dismiss()
+    process.reap(time.monotonic() + 30)
+    assert values == {"backend:native" if own else "expandable_segments:True"}

@@ -275,5 +275,5 @@ def test_text_and_children_train_on_the_nodes(cli, cluster):
     grid = [{"label": ["base"]}, {"train.init_from": ["base"]}]
     write_config(tiny(task={"name": "text", "path": "corpus.txt", "scored": 8}, grid=grid))
     reply = cli(*SWEEP, "--json")
-    assert "must wait for a sweep after the parents end" in reply.err and len(weights("results")) == 2
+    assert "after the parents end" in reply.err and len(weights("results")) == 2
     assert all(row["bits_per_byte"] for row in reply.json)

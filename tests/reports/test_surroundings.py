@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from posx.store import outputs
 from tests.helpers import ROOT, environment, snapshot
 from tests.reports.made_up import DATA, made_up_folder
 
@@ -139,3 +140,30 @@ def test_a_setting_that_reports_do_not_know_is_only_a_label(cli, value):
         edit(made_up_folder([1], {"seed": seed}), f"settings.{key}", value)
     flags = ["--baseline", "rope", "--json", "--tables-only"]
     assert len(cli("report", *flags).json) == 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes"), [(["--metric", "loss"], False), (["--where", "seed=0"], True)]
+)
+def test_a_look_at_the_results_deletes_no_table_and_names_those_it_changes(cli, flags, changes):
+    for seed, task in ((0, "copy"), (1, "copy"), (1, "recall")):
+        made_up_folder([1, seed], {"seed": seed, "task": task})
+    cli("report", "--tables-only")
+    before = snapshot("results/tables")
+    err = cli("report", "--tables-only", *flags).err
+    after = snapshot("results/tables")
+    changed = [path for path in before if after[path] != before[path]]
+    assert all(path.name in err for path in changed) and (changed or not changes)
+    err = cli("report", "--tables-only").err
+    assert snapshot("results/tables") == before
+    assert all(path.name in err for path in after.keys() - before.keys())
+
+
+def test_a_look_keeps_the_other_figures_as_posxs_own(recwarn):
+    folder, first, second = Path("figures"), "copy-64-exact_match.png", "copy-64-loss.png"
+    outputs.write_set(folder, {first: b"1"})
+    outputs.write_set(folder, {second: b"2"}, passing=True)
+    assert (folder / first).exists() and not recwarn.list
+    outputs.write_set(folder, {first: b"3"})
+    assert (folder / first).read_bytes() == b"3" and not (folder / second).exists()
+    assert second in str(recwarn.pop().message)
