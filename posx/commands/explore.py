@@ -75,7 +75,7 @@ def sample(
     overrides: OverrideSource,
     with_coordinates: bool,
 ) -> Samples:
-    """The first examples of the test at this length."""
+    """The first examples of the test at this length, with the targets that count."""
     size = read_length(length, train_length=64)
     if not 0 < count * size <= _MOST_TOKENS:
         raise InputError(f"--count {count}: from 1 example to {_MOST_TOKENS:,} tokens in all")
@@ -86,7 +86,8 @@ def sample(
     config = load_parts(parts, overrides)
     built = config.build_task()
     batch = held_out_batch(config, built, size, testing(seed), count)
-    targets = F.pad(batch.targets, (size - batch.targets.shape[1], 0), value=UNSCORED)
+    counted = batch.targets[:, -(built.fixed_targets or size) :]
+    targets = F.pad(counted, (size - counted.shape[1], 0), value=UNSCORED)
     fields = {"tokens": batch.tokens, "targets": targets}
     if with_coordinates:
         fields["columns"], fields["segments"], _ = coordinates(batch.tokens, built.separators)

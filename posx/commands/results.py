@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from posx.config.identity import Variant
-from posx.config.recipes import RECIPES
 from posx.config.sections import ReportSettings
 from posx.config.validation import validate
 from posx.errors import InputError, counted, warn
@@ -20,7 +19,7 @@ from posx.store.folders import Results, RunFolder
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from posx.config.load import ConfigSource, OverrideSource
+    from posx.config.load import ConfigSource, OverrideSource, Study
     from posx.config.resolve import Config
 
 References = Sequence[str | Path]
@@ -83,7 +82,11 @@ def remove(folders: list[RunFolder]) -> None:
     from posx.jobs import state  # which imports torch
 
     homes = dict.fromkeys(folder.results for folder in folders)
-    state.discard(RunFolder(folder.path.resolve()) for folder in folders)
+    # A link in runs/ goes, and not the run of another study that it points to.
+    paths = [f.path if f.path.parent.name == "runs" else f.path.resolve() for f in folders]
+    state.discard(
+        RunFolder(path) for path in dict.fromkeys(p.parent.resolve() / p.name for p in paths)
+    )
     for results in filter(None, homes):
         if results.runs():
             refresh(results)
@@ -141,42 +144,29 @@ def _view_of(
     asked = given.model_dump(exclude_unset=True)
     if config is None:
         return View(asked)
-    sweep = _Sweep(config, overrides, [*sources, out][0], trust_code)
-    return View(asked, sweep.select, sweep.study.report)
+
+    from posx.config.load import load_study  # which imports torch
+    from posx.store.runs import run_finder
+
+    finder = run_finder(Results([*sources, out][0]), trust_code)
+    study = load_study(config, overrides, trust_code, finder)
+    return View(asked, partial(_rows_of_study, study), study.report)
 
 
-class _Sweep:
-    """The scores that a config asks for. This alone needs torch."""
-
-    def __init__(
-        self, config: "ConfigSource", overrides: "OverrideSource", source: Path, trust_code: bool
-    ) -> None:
-        from posx.config.load import load_study, read_overrides
-        from posx.store.runs import run_finder
-
-        given, finder = read_overrides(overrides), run_finder(Results(source), trust_code)
-        self._load = lambda more: load_study(
-            config, given + read_overrides(more), trust_code, finder
-        )
-        self.study = self._load({})
-        self._cells = self.study.cells
-
-    def select(self, rows: list[Row]) -> tuple[list[Row], list[str]]:
-        """Its rows, and a line on any that are missing."""
-        asked, own = _asked(self._cells), max(cell.recipe for cell in self._cells)
-        if not _has_results(rows, asked):
-            for number in sorted((n for n in RECIPES if n < own), reverse=True):
-                with suppress(InputError):  # the config may not be valid under that recipe
-                    if _has_results(rows, earlier := _asked(self._load({"recipe": number}).cells)):
-                        warn(
-                            f"--config: it uses recipe {own}, but its results here are those of "
-                            f"recipe {number}, so those are reported"
-                        )
-                        asked = earlier
-                        break
-        if not (rows := [row for row in rows if _place(row) in asked]):
-            raise InputError("--config: none of its runs is here; run `posx sweep` with it first")
-        return rows, _missing(rows, asked)
+def _rows_of_study(study: "Study", rows: list[Row]) -> tuple[list[Row], list[str]]:
+    """The rows that it asks for, and a line on any that are missing."""
+    asked = _asked(study.cells)
+    for recipe, configs in () if _has_results(rows, asked) else study.under_earlier_recipes():
+        if _has_results(rows, earlier := _asked(configs)):
+            warn(
+                f"--config: it uses recipe {study.cells[0].recipe}, but its results here are those "
+                f"of recipe {recipe}, so those are reported"
+            )
+            asked = earlier
+            break
+    if not (rows := [row for row in rows if _place(row) in asked]):
+        raise InputError("--config: none of its runs is here; run `posx sweep` with it first")
+    return rows, _missing(rows, asked)
 
 
 def _asked(cells: "list[Config]") -> set[Place]:

@@ -1,5 +1,6 @@
 """A job is one run and the scores that are wanted of it. Some jobs can train as one stack."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from posx.config.resolve import Config, restore
 from posx.encodings.base import common_option
 from posx.training import cost
 
-_LARGEST = 64
+_LARGEST_STACK = 64
 _MEMORY_SHARE = 0.5  # the estimate is rough, and the allocator keeps blocks of every shape
 
 
@@ -79,16 +80,21 @@ def group_stacks(jobs: list[Job], size: int) -> list[list[Job]]:
     alike: dict[str, list[Job]] = defaultdict(list)
     for job in jobs:
         alike[_shared_settings(job) if size > 1 and not _is_noisy(job) else job.name].append(job)
-    stacks = []
-    for members in alike.values():
-        total, count = len(members), -(-len(members) // size)
-        stacks += [members[i * total // count : (i + 1) * total // count] for i in range(count)]
-    return stacks
+    return [part for stack in alike.values() for part in cut(stack, math.ceil(len(stack) / size))]
+
+
+def cut_to_fit(stack: list[Job], memory_bytes: int) -> list[list[Job]]:
+    return cut(stack, math.ceil(len(stack) / default_stack_size(stack[0], memory_bytes)))
+
+
+def cut(stack: list[Job], parts: int) -> list[list[Job]]:
+    """Evenly, and in order."""
+    return [stack[len(stack) * n // parts : len(stack) * (n + 1) // parts] for n in range(parts)]
 
 
 def default_stack_size(job: Job, memory_bytes: int) -> int:
     each = sum(cost.training_bytes(job.config, stacked=True).values())
-    return max(1, min(_LARGEST, int(_MEMORY_SHARE * memory_bytes / each)))
+    return max(1, min(_LARGEST_STACK, int(_MEMORY_SHARE * memory_bytes / each)))
 
 
 def _is_noisy(job: Job) -> bool:

@@ -139,7 +139,7 @@ def _warning_of_time(work: Sequence[Work], device: torch.device, cores: int) -> 
     seconds = sum(core_seconds(job, trains) for job, trains in work) / cores
     if device.type != "cpu" or seconds < _LONG_SECONDS:
         return ""
-    return f"By a rough estimate, this will take {_duration(seconds)} on {_cores(cores)}"
+    return f"By a rough estimate, this will take {_duration(seconds)} on {counted(cores, 'core')}"
 
 
 def summary(seconds: float, most_bytes: int) -> str:
@@ -158,10 +158,6 @@ def _duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:,.0f} {unit}"
     return f"{max(2, seconds):.0f} seconds"
-
-
-def _cores(count: int) -> str:
-    return "one core" if count == 1 else f"{count} cores"
 
 
 def _gigabytes(count: int) -> str:

@@ -46,6 +46,11 @@ class View:
     of_sweep: Callable[[list[Row]], tuple[list[Row], list[str]]] | None = None
     look: ReportSettings | None = None  # in place of the one that the folder keeps
 
+    @property
+    def is_passing(self) -> bool:
+        """Whether it differs from the report that a sweep of this folder writes."""
+        return bool(self.of_sweep or self.asked.keys() - {"tensorboard"})
+
 
 def read_report(sources: list[Path], out: Path, view: View) -> tuple[Document, Sources]:
     """With no sources, the report is of `out` itself. Writes nothing."""
@@ -83,7 +88,7 @@ def write_report(sources: list[Path], out: Path, view: View, with_figures: bool)
 
             page, figures = html.render(document, found)
             document.written.append(outputs.write(out, "report.html", page))
-            document.written.append(outputs.write_set(out / "figures", figures))
+            document.written.append(outputs.write_set(out / "figures", figures, view.is_passing))
         if document.look.tensorboard:
             with _forgiving("tensorboard", view.asked):
                 document.written.append(

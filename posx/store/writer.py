@@ -56,7 +56,10 @@ class RunWriter:
     def remove(self) -> None:
         doomed = files.temporary_beside(self.path)
         with files.writing(self.path):
-            self.path.rename(doomed)
+            if self.path.is_symlink():
+                self.path.unlink()
+            else:
+                self.path.rename(doomed)
         shutil.rmtree(doomed, ignore_errors=True)
 
     def remove_leftovers(self) -> None:

@@ -12,8 +12,6 @@ from posx.store.folders import Results
 from posx.store.records import FORMAT_VERSION, Failure, RunRecord, Score, Trained
 from tests.helpers import tiny, write_config
 
-pytestmark = pytest.mark.filterwarnings("ignore::posx.errors.PosxWarning")
-
 # What became of a run: its state, and whether it is solved.
 FATES = {
     "learned": ("done", True),
@@ -88,7 +86,10 @@ CONDITIONS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.filterwarnings("ignore::posx.errors.PosxWarning")
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
+)
 def test_rm_deletes_exactly_what_runs_shows(seed):
     draw = random.Random(seed)
     encodings = [draw.choice(["rope", {"name": "rope", "base": 5}]), "alibi"]
@@ -134,14 +135,23 @@ def test_a_run_named_in_another_folder_is_not_its_namesake_here(cli):
     assert left() == {config.name}
 
 
+def test_rm_of_a_link_to_another_studys_run_leaves_that_run():
+    name = store(load_study(tiny(recipe=2)).cells[0], "learned").path.name
+    Path("results").rename("other")
+    Path("results/runs").mkdir(parents=True)
+    Path("results/runs", name).symlink_to(Path("other/runs", name).resolve())
+    assert posx.remove(name) == [name] and Path("other/runs", name, "run.json").exists()
+    assert [path.name for path in Path("results/runs").iterdir()] == [".locks"]
+
+
 def test_where_takes_what_the_tables_print():
     options = {"name": "rope", "base": 5, "window": 8}
     grid = {"encoding": ["rope", options], "task": ["copy", {"name": "copy", "vocab": 9}]}
     for config in load_study(tiny(recipe=2, grid=grid)).cells:
         store(config, "learned")
     for condition in [
-        "encoding=rope(base=5, window=8)",
-        "label=RoPE(base=5, window=8)",
+        "encoding=rope(window=8, base=5)",
+        "label=RoPE(window=8, base=5)",
         "task=copy(vocab=9)",
         "encoding.window=off",
     ]:

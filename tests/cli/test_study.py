@@ -221,9 +221,9 @@ def test_sample_prints_columns_and_segments(cli):
     lines = [
         line.split() for line in cli("sample", "--length", 7, "--coordinates").out.splitlines()
     ]
-    assert lines[0][5] == "SEP"
-    assert lines[2:4] == [["columns", *"0123012"], ["segments", *"0000111"]]
-    assert posx.sample("copy", 7, coordinates=True)[0]["columns"] == [0, 1, 2, 3, 0, 1, 2]
+    assert lines[0][4] == "SEP"
+    assert lines[2:4] == [["columns", *"0120123"], ["segments", *"0001111"]]
+    assert posx.sample("copy", 7, coordinates=True)[0]["columns"] == [0, 1, 2, 0, 1, 2, 3]
 
 
 def test_check_prints_each_result_before_the_next_is_known(cli, capfd, monkeypatch):

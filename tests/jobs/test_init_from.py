@@ -148,6 +148,7 @@ def test_tables_of_other_sizes_are_refused_and_a_failed_parent_fails_only_its_ch
     assert sorted(posx.runs().state) == ["diverged", "done", "failed"]
 
 
+@pytest.mark.slow
 def test_a_child_whose_parent_now_has_other_weights_is_called_stale(cli, monkeypatch):
     parent, tuned = write_config(tiny(recipe=2)), write_config(child("rope-copy-s0"), "child.yaml")
     for config in (parent, tuned):

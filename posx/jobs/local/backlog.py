@@ -37,14 +37,9 @@ class Backlog:
 
     def fit(self, stack: list[Job], memory_bytes: int) -> list[Job]:
         """The part of a taken stack that fits in this much memory. The rest goes back."""
-        first = cut_to_fit(stack, memory_bytes)[0]
+        first = plan.cut_to_fit(stack, memory_bytes)[0]
         self.put_back(stack[len(first) :])
         return first
-
-
-def cut_to_fit(stack: list[Job], memory_bytes: int) -> list[list[Job]]:
-    size = max(1, plan.default_stack_size(stack[0], memory_bytes))
-    return _cut(stack, -(-len(stack) // size))
 
 
 def _spread(grouped: list[list[Job]], wanted: int) -> list[list[Job]]:
@@ -53,10 +48,5 @@ def _spread(grouped: list[list[Job]], wanted: int) -> list[list[Job]]:
     while sum(parts) < min(wanted, sum(map(len, grouped))):
         parts[max(range(len(parts)), key=lambda n: len(grouped[n]) / parts[n])] += 1
     return [
-        part for stack, count in zip(grouped, parts, strict=True) for part in _cut(stack, count)
+        part for stack, count in zip(grouped, parts, strict=True) for part in plan.cut(stack, count)
     ]
-
-
-def _cut(stack: list[Job], parts: int) -> list[list[Job]]:
-    """Evenly, and in order."""
-    return [stack[len(stack) * n // parts : len(stack) * (n + 1) // parts] for n in range(parts)]

@@ -47,7 +47,7 @@ class Pool:
         self.spare_gpus = list(slots[0].spare_gpus)
         self.free_bytes: dict[str, int] = {}  # on each GPU, before the sweep used it
         self.inbox: Inbox = queue.Queue()
-        self.blame = GpuFaultTracker()
+        self.gpu_faults = GpuFaultTracker()
         self.problems: dict[str, str] = {}  # why a slot was dropped, by its place
         self.told: set[str] = set()  # the subjects that have had their one note
         self.failures: dict[str, str] = {}
@@ -102,7 +102,7 @@ class Pool:
 
     def _offer(self, seat: _Seat, gpus: set[str]) -> None:
         seat.jobs = self.backlog.take(
-            lambda job: self.blame.should_try(job.name, seat.slot.gpu, gpus)
+            lambda job: self.gpu_faults.should_try(job.name, seat.slot.gpu, gpus)
         )
         if seat.jobs and seat.worker:
             self._begin(seat)
@@ -183,8 +183,8 @@ class Pool:
             return
         (job,) = jobs
         if gpu:
-            self.blame.record_break(job.name, gpu, reason)
-        if gpu and not self.blame.is_hopeless(job.name, self._gpus()):
+            self.gpu_faults.record_break(job.name, gpu, reason)
+        if gpu and not self.gpu_faults.is_hopeless(job.name, self._gpus()):
             self.backlog.put_back([job])
         elif reason := record_loss(job, self.results.run(job.name), reason).reason:
             self._fail(job.name, reason)
@@ -193,7 +193,7 @@ class Pool:
 
     def _finish(self, name: str, gpu: str | None) -> None:
         self.listener(Event("done", name))
-        for faulty, reason in self.blame.record_finish(name, gpu).items() if gpu else ():
+        for faulty, reason in self.gpu_faults.record_finish(name, gpu).items() if gpu else ():
             for seat in self._seats_on(faulty):
                 self._drop(seat, reason.splitlines()[0])
             self._tell_problems()

@@ -9,7 +9,6 @@ from typing import Any
 from posx.config.sections import SlurmSettings, minutes_in
 from posx.errors import PosxError
 from posx.jobs import plan
-from posx.jobs.local.backlog import cut_to_fit
 from posx.jobs.local.pool import Pool
 from posx.jobs.local.worker import SLURM_WARNING
 from posx.jobs.plan import Job
@@ -72,7 +71,7 @@ def bundle(jobs: list[Job], settings: SlurmSettings, resources: Resources) -> li
     grouped = plan.group_stacks(jobs, min(size, settings.runs_per_job or size))
     if gpus and not resources.stack:
         share = _ASSUMED_GPU_BYTES * gpus // workers
-        grouped = [part for stack in grouped for part in cut_to_fit(stack, share)]
+        grouped = [part for stack in grouped for part in plan.cut_to_fit(stack, share)]
 
     if settings.runs_per_job:
         each = settings.runs_per_job // max(map(len, grouped))
