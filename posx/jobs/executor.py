@@ -8,9 +8,9 @@ from functools import partial
 import torch
 
 from posx import devices
+from posx.config.data import check_unchanged
 from posx.config.identity import ScoreRequest
 from posx.config.plugins import describe_error
-from posx.config.resolve import check_unchanged
 from posx.errors import PosxError
 from posx.jobs import state, training
 from posx.jobs.plan import Job
@@ -111,7 +111,8 @@ class Executor:
         missing = [r for r in job.requests if not claim.folder.read_score(r, record, aside)]
         if not missing:
             return
-        check_unchanged(job.config, max(request.length for request in missing))
+        for request in missing:
+            check_unchanged(job.config, request.length, request.task)
         model = open_run(claim.folder, job.config, self.device).model
         # Progress is counted in operations, so that the time left is believable.
         costs = [scoring_operations(job.config, request) for request in missing]

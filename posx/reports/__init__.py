@@ -17,12 +17,12 @@ from posx.reports.analysis import best
 from posx.reports.analysis.comparison import check_baseline, pairings
 from posx.reports.analysis.groups import unmatched
 from posx.reports.data import select_runs
+from posx.reports.data.backup import keep_if_irreplaceable
 from posx.reports.data.io import to_csv, to_json
 from posx.reports.data.merge import merge
 from posx.reports.data.rows import Row
 from posx.reports.data.sources import Sources, read_sources
 from posx.reports.document import Document
-from posx.reports.outputs import keep_if_irreplaceable
 from posx.reports.render import latex, markdown, tensorboard
 from posx.reports.text import plain
 from posx.store import outputs
@@ -82,7 +82,9 @@ def write_report(sources: list[Path], out: Path, view: View, with_figures: bool)
             "report.tex": latex.render(document),
         }.items():
             document.written.append(outputs.write(out, name, text))
-        document.written.append(outputs.write_set(out / "tables", latex.table_files(document)))
+        document.written.append(
+            outputs.write_set(out / "tables", latex.table_files(document), view.is_passing)
+        )
         if with_figures:
             from posx.reports.render import html  # matplotlib takes most of a second to import
 

@@ -9,7 +9,7 @@ from posx.store import files
 
 # How each file that posx writes begins, in every release. A spreadsheet may have saved the CSV.
 _OPENINGS = {
-    "results.csv": r"([^\n]*\n){0,9}?(?=[^\n]*\btask_label\b)(?=[^\n]*\bsettings\b)[^\n]*\brun\b",
+    "results.csv": r"([^\n]*\n)*?(?=[^\n]*\btask_label\b)(?=[^\n]*\bsettings\b)[^\n]*\brun\b",
     "results.json": r'\[\s*(\]\s*\Z|\{"run":.*"task_label":)',
     "summary.json": r'\{"cells": \[.*"choices": \[',
     "report.md": r"# posx results\r?\n",

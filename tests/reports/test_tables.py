@@ -144,9 +144,9 @@ def test_rows_that_have_no_run_folder_are_never_lost(cli, add_run):
     add_run([1, 1])
     only_copy = Path("results/results.csv").read_text()
     cli("train", "--config", write_config(tiny()))
-    assert "have no folder" in cli("eval").err
+    assert "with no folder" in cli("eval").err
     assert [path.read_text() for path in Path("results").glob("results-*.csv")] == [only_copy]
-    assert "have no folder" not in cli("eval").err
+    assert "with no folder" not in cli("eval").err
 
 
 def test_a_seed_without_weights_is_missing_from_every_variant(cli, add_run):

@@ -11,10 +11,10 @@ from posx.errors import FileError, InputError, warn
 from posx.reports.data.io import read_csv
 from posx.reports.data.merge import merge, same_weights
 from posx.reports.data.rows import ODD_VALUES, Row, explain, run_rows, verdict
-from posx.reports.outputs import own_path
 from posx.reports.text import plain
 from posx.store import files
 from posx.store.folders import Results, RunFolder
+from posx.store.outputs import own_path
 from posx.store.records import RunRecord, Score
 
 Point = TypeVar("Point")
