@@ -10,6 +10,7 @@ from posx.errors import counted
 from posx.reports.analysis.best import Choice, unequal_search
 from posx.reports.analysis.series import Panel, Series
 from posx.reports.data.settings import (
+    FINE_TUNING_KEYS,
     Settings,
     differing_keys,
     distinguishing_keys,
@@ -24,7 +25,6 @@ UNSOLVED = "†"
 INTERVAL = "95% confidence interval"
 _MOST_NAMED = 5
 _PARTS = ("encoding", "task", "code")  # these have lines of their own, or are in the labels
-_SAID_IN_TABLES = ("train.init_from", "train.extend")
 
 
 def marks(panels: list[Panel]) -> list[str]:
@@ -223,10 +223,10 @@ def _departures(panel: Panel, varying: list[str], several_recipes: bool) -> dict
     """What the labels of this table leave unsaid, of the settings that not all tables share."""
     within, known = _varying(panel.series), _known(panel.series)
     trained = [series for series in panel.series if not series.rows[0].pretrained]
-    said = {*within, *_SAID_IN_TABLES, "train.length"}
+    said = {*within, *FINE_TUNING_KEYS, "train.length"}
     keys = [key for key in varying if key not in said and (trained or key in known)]
     lines = {panel.title: [spell_setting(known, key) for key in keys]}
-    found = distinguishing_keys([s.settings for s in trained], [*_PARTS, *_SAID_IN_TABLES])
+    found = distinguishing_keys([s.settings for s in trained], [*_PARTS, *FINE_TUNING_KEYS])
     for series, own in zip(trained, found, strict=True):
         unsaid = [key for key in own if key not in series.label_keys]
         lines[f"{replace(series, variant=PLAIN).label} on {panel.title}"] = [series.spell(unsaid)]

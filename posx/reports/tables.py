@@ -36,7 +36,7 @@ class Cell:
     remark: str = ""
     shade: float | None = None  # how good the score is, from 0 to 1, for formats that colour it
     learned: bool = False
-    advice: str = ""  # a last line
+    advice: str = ""  # a second remark
     is_difference: bool = False
 
 
@@ -126,9 +126,9 @@ def score_table(panel: Panel, score: str, baseline: str | None = None) -> Table:
     remarks = notes.under_table(panel)
     if "ops" in sizes:
         remarks.append(OPERATIONS)
-    if any(pairs.values()):
-        remarks.append(f'"better" or "worse" than {baseline} is said only where it is clear.')
-        remarks += _pairing_notes(list(pairs.items()), baseline or "", _LABEL)
+    if baseline and pairs:
+        remarks.append(f'"better" or "worse" than {baseline} is said only where the seeds tell.')
+        remarks += _pairing_notes(list(pairs.items()), baseline, _LABEL)
     return Table(f"{panel.title}: {METRICS[score].title}", header, rows, remarks, 2 + len(sizes))
 
 

@@ -19,6 +19,7 @@ from posx.reports.data.merge import merge
 from posx.reports.data.rows import Row, variant_columns, verdict
 from posx.reports.data.settings import (
     ENCODING_KEYS,
+    FINE_TUNING_KEYS,
     TASK_KEYS,
     differing_keys,
     distinguishing_keys,
@@ -30,7 +31,6 @@ from posx.reports.text import plain
 Item = TypeVar("Item")
 
 _TASK_ORDER = ["copy", "recall"]
-_FINE_TUNING = ("train.init_from", "train.extend")  # which a label puts in words
 
 
 def group(rows: list[Row]) -> list[Panel]:
@@ -147,7 +147,7 @@ def _label_series(members: list[Series]) -> None:
         if not has_own_name or len(trainings[series.name]) > 1:
             kinds[bool(series.stored_parent)].append(series)
     for kind in kinds.values():
-        found = distinguishing_keys([s.settings for s in kind], [*ENCODING_KEYS, *_FINE_TUNING])
+        found = distinguishing_keys([s.settings for s in kind], [*ENCODING_KEYS, *FINE_TUNING_KEYS])
         for series, keys in zip(kind, found, strict=True):
             series.label_keys = keys
     # A user's label can hide the encoding's options, and an edited plug-in keeps its name.

@@ -1,4 +1,4 @@
-"""The settings that decide a run's weights, as one flat mapping with dotted keys."""
+"""The settings that decide a run's weights as flat dotted keys, and which of them differ."""
 
 import json
 from collections import defaultdict
@@ -14,6 +14,7 @@ Settings = dict[str, Any]
 
 ENCODING_KEYS = ("encoding", "code.encoding")
 TASK_KEYS = ("task", "code.task")
+FINE_TUNING_KEYS = ("train.init_from", "train.extend")  # which labels put in words
 
 
 @cache
