@@ -196,7 +196,8 @@ def set_up(panels: list[Panel]) -> dict[str, str]:
     rows = [row for panel in panels for row in panel.rows]
     if not members:
         return {}
-    varying = [key for key in _varying(members) if not is_under(key, _PARTS[:2])]
+    differing = differing_keys([series.training for series in members])
+    varying = [key for key in differing if not is_under(key, _PARTS[:2])]
     lines: dict[str, list[str]] = defaultdict(list)
     lines["recipe"] = [str(number) for number in sorted({series.recipe for series in members})]
     for key, value in _known(members).items():
@@ -211,17 +212,13 @@ def set_up(panels: list[Panel]) -> dict[str, str]:
     return {plain(name): plain(", ".join(parts)) for name, parts in lines.items() if any(parts)}
 
 
-def _varying(members: list[Series]) -> list[str]:
-    return differing_keys([series.training for series in members])
-
-
 def _known(members: list[Series]) -> Settings:
     return {k: v for series in members for k, v in series.training.items() if v is not None}
 
 
 def _departures(panel: Panel, varying: list[str], several_recipes: bool) -> dict[str, list[str]]:
     """What the labels of this table leave unsaid, of the settings that not all tables share."""
-    within, known = _varying(panel.series), _known(panel.series)
+    within, known = differing_keys([s.training for s in panel.series]), _known(panel.series)
     trained = [series for series in panel.series if not series.rows[0].pretrained]
     said = {*within, *FINE_TUNING_KEYS, "train.length"}
     keys = [key for key in varying if key not in said and (trained or key in known)]

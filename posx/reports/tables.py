@@ -32,7 +32,6 @@ _LABEL: Labeller = attrgetter("label")
 class Cell:
     text: str
     interval: tuple[float, float] | None = None
-    seeds: list[float] = field(default_factory=list)  # each seed's shade
     remark: str = ""
     shade: float | None = None  # how good the score is, from 0 to 1, for formats that colour it
     learned: bool = False
@@ -324,7 +323,6 @@ def _score_row(
             Cell(
                 number(found.mean, metric),
                 _interval(found),
-                [_shade(value, metric) for value in scores.values()],
                 ", ".join(filter(None, [context, fewer])),
                 _shade(found.mean, metric),
                 level.holds(found.mean),
@@ -366,7 +364,7 @@ def _differences(series: Series, baseline: Series, panel: Panel, score: str) -> 
         fewer = f"n={len(gap.seeds)}" if len(gap.seeds) < len(paired) else ""
         remark = ", ".join(filter(None, [verdict, fewer]))
         interval = _interval(gap.estimate)
-        cells.append(Cell(text, interval, remark=remark, advice=advice, is_difference=True))
+        cells.append(Cell(text, interval, remark, advice=advice, is_difference=True))
     return [*cells, Cell(str(len(paired)))]
 
 

@@ -16,6 +16,7 @@ from posx.reports.data.rows import run_rows, verdict
 from posx.reports.data.sources import folder_verdict
 from posx.reports.document import Document
 from posx.reports.render import latex, markdown, terminal
+from posx.reports.tables import break_table
 from tests.helpers import tiny
 from tests.reports.made_up import edited, fine_tuned, made_up_folder, made_up_rows
 
@@ -156,6 +157,19 @@ def test_an_unequal_search_is_said_under_the_scores():
     assert [row[-1].text for row in document.choice_table.rows] == ["0, 1, 2", "0, 1"]
 
 
+def test_break_lengths_have_a_table():
+    found = {"run": "r-s0", "label": "coupled", "variant": "yarn", "note": "is told"}
+    found |= {"metric": "exact_match", "level": 0.9, "holds_at": 96, "holds_score": 0.95}
+    found |= {"holds_examples": 256, "fails_at": 99, "fails_score": None, "fails_examples": 32}
+    open_ended = {**found, "variant": "plain", "fails_at": None, "fails_examples": None}
+    table = break_table([found, open_ended])
+    assert [[cell.text for cell in row] for row in table.rows] == [
+        ["coupled + yarn, r-s0", "0.9", "96", "0.950", "99", "not finite"],
+        ["coupled, r-s0", "0.9", "≥96", "0.950", "-", "-"],
+    ]
+    assert "coupled: is told." in table.notes
+
+
 def test_a_test_seed_that_all_rows_share_is_said_once():
     rows = [
         row
@@ -178,8 +192,8 @@ def test_the_terminal_has_one_table_for_each_task_unless_asked():
     document = Document(rows, baseline="rope")
     brief, full = printed(document), printed(document, full=True)
     assert brief.count("trained at 64") == 1 and brief.count("better") == 2
-    assert not any(word in brief for word in ("can't tell", "█", "†", "Reach is"))
-    assert all(word in full for word in ("token accuracy", "minus rope", "cost of a run", "█"))
+    assert not any(word in brief for word in ("can't tell", "†", "Reach is"))
+    assert all(word in full for word in ("token accuracy", "minus rope", "cost of a run"))
 
 
 @pytest.mark.parametrize(("bits", "bigram", "solved"), [(8.07, 9.05, False), (3, 3.5, True)])

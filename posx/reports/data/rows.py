@@ -109,7 +109,8 @@ class Row(BaseModel):
 
     @property
     def pretrained(self) -> bool:
-        return bool(parsed(self.settings).get("model", {}).get("pretrained"))
+        model = parsed(self.settings).get("model")
+        return isinstance(model, dict) and bool(model.get("pretrained"))
 
     @property
     def recipe(self) -> int:

@@ -6,7 +6,6 @@ seconds on a large sweep.
 
 import re
 import textwrap
-from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -20,11 +19,9 @@ from posx.reports import notes
 from posx.reports.document import Document
 from posx.reports.tables import Cell, Table, break_table, interval_ends, score_table, seed_table
 
-_BARS = "▁▂▃▄▅▆▇█"
-_BARS_PER_LINE = 7
 _LABEL_WIDTH = 24
 _BOLD, _DIM = Style(bold=True), Style(dim=True)
-_GREEN, _CYAN, _YELLOW = (Style(color=name) for name in ("green", "cyan", "yellow"))
+_GREEN, _YELLOW = Style(color="green"), Style(color="yellow")
 
 Lines = list[tuple[str, Style | None]]
 
@@ -40,15 +37,13 @@ def show(
     if full:
         tables += [table for section in document.sections for table in section.tables(with_seeds)]
         tables, legend = [*tables, *document.cost_tables], document.legend
-        if any(section.seeds for section in document.sections):
-            legend.append("Each bar is a seed; `posx report --seeds` prints them as numbers.")
     else:
         for panel in document.panels:
             for score in panel.metrics if panel.asked_metrics else panel.metrics[:1]:
                 tables.append(score_table(panel, score, document.baseline))
                 tables.append(seed_table(panel, score) if with_seeds else None)
     for table in filter(None, tables):
-        show_table(table if full else _without_bars(table), console)
+        show_table(table, console)
     console.print(Text(" ".join(legend), style="dim"))
     for line in document.troubles:
         console.print(Text(line, style="red"), soft_wrap=True)
@@ -64,10 +59,6 @@ def show_table(table: Table, console: Console) -> None:
 def show_breaks(breaks: list[dict[str, Any]], console: Console) -> None:
     for metric in dict.fromkeys(found["metric"] for found in breaks):
         show_table(break_table([found for found in breaks if found["metric"] == metric]), console)
-
-
-def _without_bars(table: Table) -> Table:
-    return replace(table, rows=[[replace(cell, seeds=[]) for cell in row] for row in table.rows])
 
 
 def _fitted(table: Table, width: int) -> list[Table]:
@@ -121,10 +112,6 @@ def _lines(cell: Cell) -> Lines:
         low, high = map(_short, interval_ends(cell))
         # A dash is narrower than brackets, but would be lost beside a minus sign.
         lines.append((f"[{low},{high}]" if cell.is_difference else f"{low}\N{EN DASH}{high}", _DIM))
-    if len(cell.seeds) > 1:
-        bars = "".join(_BARS[int(shade * (len(_BARS) - 1) + 0.5)] for shade in cell.seeds)
-        starts = range(0, len(bars), _BARS_PER_LINE)
-        lines += [(bars[start : start + _BARS_PER_LINE], _CYAN) for start in starts]
     lines += [(text, _YELLOW) for text in (cell.remark, cell.advice) if text]
     return lines
 
