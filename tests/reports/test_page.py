@@ -1,5 +1,6 @@
 """report.html in chromium, as a reader uses it."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -9,12 +10,13 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import posx
 from posx.config.sections import ReportSettings
 from posx.reports.data.io import read_csv
 from posx.reports.document import Document
 from posx.reports.render import html
 from tests.helpers import ROOT
-from tests.reports.made_up import made_up_rows
+from tests.reports.made_up import fine_tuned, made_up_folder, made_up_rows
 
 pytestmark = pytest.mark.needs("chromium")
 
@@ -272,6 +274,24 @@ def test_notes_reach_the_chart_and_a_users_words_stay_text(visit):
     to_chart(page)
     assert point_at(page, marks(page).last) == f"{label} at 128: 0.500"
     assert label in seen(page, "figure").inner_text() and not page.locator("b, i").count()
+
+
+def test_a_fine_tuned_model_says_so_in_its_chart_and_its_tables(visit):
+    parents = made_up_rows([1, 0])
+    children = fine_tuned(made_up_rows([1, 1]), parents, 128, "linear")
+    page = visit(html.page(Document([*parents, *children])))
+    page.select_option("#task", "copy, trained at 128")
+    for part in (".legend", "table"):
+        expect(seen(page, part).first).to_contain_text("fine-tuned from rope under linear")
+    expect(seen(page, "figcaption")).to_contain_text(parents[0].run)
+
+
+def test_the_file_that_a_report_writes_holds_its_figures(visit):
+    point = {"step": 1, "length": 64, "examples": 8, "loss": 1, "token_accuracy": 1}
+    made_up_folder([1]).validation_path.write_text(json.dumps({**point, "exact_match": 1}) + "\n")
+    posx.report()
+    page = visit(Path("results/report.html").read_text("utf-8"))
+    assert seen(page, "img").evaluate("image => image.naturalWidth") > 0
 
 
 @pytest.mark.parametrize("scores", [[], [None, None], [1]])

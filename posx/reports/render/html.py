@@ -27,7 +27,8 @@ _CHANCE = {"colour": "#888", "width": 1.5, "dashes": "2 3", "marker": style.outl
 
 def render(document: Document, sources: Sources) -> tuple[str, dict[str, bytes]]:
     """The page, and the figures' files by name."""
-    figures, images = {}, []
+    figures: dict[str, bytes] = {}
+    images = []
     for stem, drawing in draw(document, sources).items():
         figures |= {f"{stem}.{kind}": file for kind, file in style.export(drawing.figure).items()}
         if drawing.heading:
@@ -48,6 +49,7 @@ def page(document: Document, images: Sequence[tuple[Drawing, str]] = ()) -> str:
         images=images,
         metrics=METRICS,
         tables=tables,
+        marks=notes.marks,
         summary=_summary,
         caption=_caption,
         chart=_chart,
