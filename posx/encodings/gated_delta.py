@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from posx.encodings.base import Block, Encoding, Sizes, State, causal_conv, layer_input
 
 _EPSILON = 1e-6
-_SHORTEST_CHUNK, _LONGEST_CHUNK = 16, 64
+_CPU_CHUNK, _GPU_CHUNK = 16, 64  # a CPU wants little work, and a GPU few steps
+_CPU_TOKENS = 4096  # at a time, over all examples, so that the work fits the processor's cache
 
 # The step b, from a sigmoid. At 2 a token reflects the memory, which is how it can count parity.
 # A sigmoid never quite gets there, and the shortfall builds up with length; a clipped one does.
@@ -48,8 +49,15 @@ class GatedDelta(Encoding):
         self.mixers = nn.ModuleDict({str(layer): _Mixer(options, sizes) for layer in layers})
 
     def advance_state(self, block: Block, state: State | None) -> tuple[Tensor, State]:
-        mixer = self.mixers[str(block.layer)]
-        return mixer(block.q, block.k, block.v, layer_input(block, "gated_delta"), state)
+        mixer, x = self.mixers[str(block.layer)], layer_input(block, "gated_delta")
+        span = max(4, _CPU_TOKENS // len(x) // _CPU_CHUNK) * _CPU_CHUNK
+        if not x.is_cpu or x.shape[1] <= span:
+            return mixer(block.q, block.k, block.v, x, state)
+        outputs = []
+        for piece in zip(*(t.split(span, -2) for t in (block.q, block.k, block.v, x)), strict=True):
+            out, state = mixer(*piece, state)
+            outputs.append(out)
+        return torch.cat(outputs, dim=2), state
 
 
 class _Mixer(nn.Module):
@@ -127,16 +135,15 @@ def chunked_delta_rule(
     Token t writes u_t = b_t (v_t - what the memory holds for k_t). That depends linearly on the
     earlier writes of its chunk, so one triangular inverse gives all of a chunk's writes at once.
     """
-    batch, heads, length, width = q.shape
-    # A CPU does least work on chunks as long as a head is wide. A GPU wants few steps.
-    size = min(length, max(width, _SHORTEST_CHUNK) if q.is_cpu else length, _LONGEST_CHUNK)
+    batch, heads, length, _ = q.shape
+    size = min(length, _CPU_CHUNK if q.is_cpu else _GPU_CHUNK)
     q, k, v, log_a, b = (_in_chunks(x, size) for x in (q, k, v, log_a[..., None], b[..., None]))
 
     identity = torch.eye(size, dtype=q.dtype, device=q.device)
     causal = identity.cumsum(0)  # as a factor, several times as fast as tril
     total = log_a.cumsum(2)
     since_start = total.exp()  # the decay from the start of the chunk to each token
-    between = ((total - total.mT) * causal).exp() * causal  # and from each token to each later one
+    between = ((total - total.mT) * causal).exp() * causal  # and from each token to later ones
     keys = k.mT.contiguous()
     to_writes = torch.linalg.solve_triangular(
         k @ keys * between * b, identity * b, upper=False, unitriangular=True
