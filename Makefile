@@ -7,7 +7,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 TORCH_INDEX ?=
 CONFIG ?= sweep.yaml
-PUBLISH ?= main deeper recipe-1 wider text copy-record recall-record reproduction
+PUBLISH ?= $(notdir $(wildcard results/published/*))
 
 ifeq ($(VENV),)
 PY := $(PYTHON)

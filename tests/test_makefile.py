@@ -128,6 +128,7 @@ def test_the_gpu_tests_need_only_the_plain_install_and_no_venv_needs_none():
 
 def test_each_published_part_is_made_from_its_own_config():
     shutil.copytree(ROOT / "configs", "configs")
+    Path("results").symlink_to(ROOT / "results")
     commands = run("make -n publish VENV=")[0]
     for folder in PUBLISHED.iterdir():
         assert f"--config {config_of(folder.name).relative_to(ROOT)} " in commands

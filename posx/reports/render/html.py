@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from posx.errors import counted
 from posx.reports import notes, tables
 from posx.reports.analysis.comparison import difference, pairings
 from posx.reports.analysis.series import Panel, Series
@@ -17,7 +18,6 @@ from posx.reports.document import Document
 from posx.reports.plots import style
 from posx.reports.plots.by_length import chance_line
 from posx.reports.plots.figures import Drawing, draw
-from posx.reports.text import counted
 from posx.tasks.metrics import METRICS
 
 _MOST_NAMED = 5
