@@ -44,6 +44,7 @@ from matplotlib.axes import Axes  # noqa: E402
 from matplotlib.figure import Figure  # noqa: E402
 from matplotlib.markers import MarkerStyle  # noqa: E402
 from matplotlib.ticker import NullLocator  # noqa: E402
+from matplotlib.transforms import Affine2D  # noqa: E402
 
 Style = dict[str, Any]
 
@@ -92,7 +93,8 @@ def save(figure: Figure, stem: Path) -> None:
 def outline(marker: str, size: float) -> str:
     """A marker as an SVG path, so that the page's charts match the figures."""
     shape = MarkerStyle(marker)
-    corners = shape.get_path().to_polygons(shape.get_transform().frozen().scale(size, -size))[0]
+    scaled = shape.get_transform() + Affine2D().scale(size, -size)
+    corners: Any = shape.get_path().to_polygons(scaled)[0]
     return f"M{' '.join(f'{x:.1f},{y:.1f}' for x, y in corners)}Z"
 
 
