@@ -297,14 +297,11 @@ def build_encoding(
     max_position: int | None = None,
 ) -> Encoding:
     """The encoding that a config's `encoding:` value names, as it starts a run of this seed."""
-    from posx.config.components import fit_encoding, read_component
-    from posx.config.parse import Node
-    from posx.config.plugins import Plugin
+    from posx.config.components import encoding_from
     from posx.model.build import new_encoding
 
-    plain = Node.of(spec, "build_encoding").plain()
-    component, sizes = fit_encoding(
-        read_component("encoding", plain, lambda _, name: Plugin.read(Path(name))),
+    component, sizes = encoding_from(
+        spec,
         width=index(width),
         heads=index(heads),
         layers=index(layers),

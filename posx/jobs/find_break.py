@@ -54,13 +54,14 @@ def find_breaks(
 def _search(row_at: Callable[[int], Row], first: int, last: int) -> dict[str, Any]:
     start = row_at(first)
     key = start.metric.key
-    metric = start.metric.beside(getattr(start, key) or 0)
+    metric = start.metric.beside(getattr(start, key) or 0, start.pretrained)
 
     def holds(length: int) -> bool:
         score = getattr(row_at(length), key)
         return start.solved is not False and score is not None and metric.holds(score)
 
-    found = {name: getattr(start, name) for name in ("run", "label", "variant", "train_length")}
+    names = ("run", "label", "variant", "train_length", "note")
+    found = {name: getattr(start, name) for name in names}
     found |= {"metric": key, "level": metric.learned_at}
     for side, length in zip(("holds", "fails"), bracket(holds, first, last), strict=True):
         row = row_at(length) if length else None

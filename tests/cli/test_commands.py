@@ -65,7 +65,7 @@ def test_sample_shows_targets_under_tokens(cli):
 def test_a_wheel_sets_up_a_study_anywhere_and_keeps_edits(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     zipfile.ZipFile(wheel).extractall("site")
-    assert Path("site/posx/reports/page.html").exists()
+    assert Path("site/posx/reports/render/page.html").exists()
     Path("study/configs").mkdir(parents=True)
     Path("study/configs/sweep.yaml").write_text("seed: 7")
     posx = f"env PYTHONPATH={tmp_path / 'site'} {sys.executable} -m posx"

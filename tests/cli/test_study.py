@@ -91,7 +91,7 @@ def test_predict_and_the_search_for_a_break_on_a_model_that_copies(cli):
     )
     assert set(posx.report(figures=False).length) == {10}
     assert posx.evaluate(lengths=edge["fails_at"]).exact_match[1] == edge["fails_score"]
-    assert "still holds at 11" in cli("eval", "--find-break", "--lengths", 11).out
+    assert "≥11" in cli("eval", "--find-break", "--lengths", 11).out
 
 
 @pytest.mark.parametrize(
