@@ -134,7 +134,7 @@ def test_the_estimate_of_memory_is_within_a_factor_of_two_of_the_real_peak(setti
     grown = python(
         "import json, re, sys, torch\n"
         "from pathlib import Path\n"
-        "from posx.config.study import load_study\n"
+        "from posx.config.load import load_study\n"
         "from posx.store import tensors\n"
         "from posx.training.trainer import Trainer\n"
         "status = Path('/proc/self/status')\n"
