@@ -27,7 +27,11 @@ def with_other_data(config: Config, locate: Callable[[str], str]) -> Config:
 
     def tagged(options: dict[str, Any]) -> dict[str, Any]:
         path = options.get("path")
-        if not (path and config.task.takes(options)) or DATA_TAG.search(path):
+        if not config.task.takes(options) or (path and DATA_TAG.search(path)):
+            return options
+        if not path:
+            if options.keys() & set(SPLITS):
+                _inspect(config.build_task(options), config.eval.lengths[-1])
             return options
         options = {**options, "path": locate(path)}
         if issubclass(config.task.cls, Text) and Path(options["path"]).is_file():

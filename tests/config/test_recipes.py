@@ -47,12 +47,14 @@ def test_a_recipe_is_stored_and_can_be_swept(cli, newer):
     assert "config.yaml:1: recipe: this posx has no recipe 77" in reply.err
 
 
+@pytest.mark.slow
 def test_a_config_with_no_recipe_gets_one_line_and_a_preset_none(cli):
     assert cli("sweep", "--dry-run", "--config", write_config({})).err.count("no recipe") == 1
     for quiet in (("sweep", "--dry-run"), ("sample",), ("show", "nope")):
         assert "recipe" not in cli(*quiet).err
 
 
+@pytest.mark.slow
 def test_runs_of_an_earlier_recipe_are_pointed_out_before_training_again(cli):
     config = write_config(tiny(recipe=2))
     cli("train", "--config", config, "--set", "recipe=1")

@@ -7,8 +7,10 @@ import pytest
 import torch.nn.functional as F
 
 import posx
+from posx.config.data import check_unchanged
 from posx.config.load import load_study
 from posx.errors import InputError, PosxWarning
+from posx.jobs.plan import Job, plan
 from posx.tasks.corpus import open_corpus
 from posx.tasks.streams import SPLITS
 from posx.training.batches import held_out_batch
@@ -145,3 +147,20 @@ def test_other_text_is_scored_in_rows_of_its_own_and_known_by_content(cli):
     Path("other.txt").write_text(prose(9000, letters="XYZ"))
     edited = losses("other.txt")
     assert label not in edited and len(set(edited.values()) | set(first.values())) == 3
+
+
+def test_other_text_in_a_config_reaches_a_worker_and_is_checked_there():
+    path = folder(a=prose(9000), b=prose(900, 1))
+    Path("other.txt").write_text(prose(9000, 2))
+    config = text(path, test="b.txt")
+    (job,) = plan(load_study(config, ["eval.task={path: other.txt}"]).cells)
+    job = Job.from_message(job.to_message())
+    request = job.requests[-1]
+    assert job.config.build_task(request.task).corpus.name == "other.txt"
+    check_unchanged(job.config, request.length, request.task)
+    Path("other.txt").write_text(prose(9001, 3))
+    with pytest.raises(posx.PosxError, match="has changed"):
+        check_unchanged(job.config, request.length, request.task)
+    for bad in ("path", "test"):
+        with pytest.raises(InputError, match=rf"eval.task.{bad}: .*none.txt"):
+            load_study(config, [f"eval.task={{{bad}: none.txt}}"])

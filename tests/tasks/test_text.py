@@ -68,6 +68,7 @@ def test_bits_the_bigram_and_the_gain_are_those_of_a_plain_loop(corpus):
     assert row.context_gain == pytest.approx(loss(28) - loss(40), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_that_learns_is_reported_and_diagnosed_where_lower_is_better(cli, corpus):
     config = text(steps=150, grid={"encoding": ["sinusoidal", "alibi"], "seed": [0, 1]})
     config |= {"model": {"width": 32, "heads": 2}, "eval": {"lengths": [112], "every": 100}}
@@ -88,6 +89,7 @@ def test_a_run_that_learns_is_reported_and_diagnosed_where_lower_is_better(cli, 
     assert posx.load_run("alibi-text-s0").predict("the qui", 3)["answer"] == "ck "
 
 
+@pytest.mark.slow
 def test_the_content_is_in_the_name_and_the_path_is_not(cli, corpus):
     name = posx.train(text()).run[0]
     Path("moved/.git").mkdir(parents=True)
@@ -136,6 +138,7 @@ def test_a_bad_corpus_gets_a_clear_error(cli, name, content, message):
     assert not Path("results").exists()
 
 
+@pytest.mark.slow
 def test_a_gigabyte_is_not_held_in_memory():
     with Path("large").open("wb") as file:
         file.truncate(10**9)
@@ -151,6 +154,7 @@ def test_the_default_corpus_is_named_and_stores_no_path():
     assert row.data[0].startswith("Python 3.") and '"path": null' in row.settings[0]
 
 
+@pytest.mark.slow
 def test_a_plugin_gets_the_split_the_fingerprint_and_its_own_metric(cli):
     Path("digits.txt").write_text("0123456789" * 9 + "55555" + "77777")
     Path("digits.py").write_text(
