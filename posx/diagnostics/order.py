@@ -33,12 +33,14 @@ def shuffle_trial(title: str, model: Transformer, causal: bool) -> Trial:
     layer, encoding = model.layers[0], model.encoding
     with seeded("order"):
         vectors = torch.randn(1, len(words), encoding.sizes.width)
+    no_separators = torch.full((1, len(words)), model.embedding.num_embeddings - 1)
 
     def outputs(x: Tensor) -> Tensor:
-        q, k, v, inputs = layer.project(encoding.embed(x, torch.arange(len(words))))
+        q, k, v, inputs = layer.project(encoding.embed(x, torch.arange(len(words))), encoding)
         q = 6 * q  # untrained attention is so even that all words' outputs would look alike
         first = encoding.at_layer(0)
-        mixed = attend_plainly(open_block(q, k, first, inputs=inputs), v, first, causal)
+        block = open_block(q, k, first, inputs=inputs, v=v, tokens=no_separators)
+        mixed = attend_plainly(block, v, first, causal)
         return mixed[0].transpose(0, 1).flatten(1)
 
     return Trial(title, outputs(vectors), outputs(vectors[:, order])[order.argsort()])

@@ -20,11 +20,14 @@ from posx.diagnostics.failure import answers, diagnosis, plots
 from posx.diagnostics.plots import (
     adds_vectors,
     encoding_figure,
+    not_drawn,
     position_vectors,
     shift_figure,
     shift_matrix,
 )
+from posx.diagnostics.random_inputs import reads_tokens
 from posx.encodings import ENCODINGS
+from posx.encodings.positions import longest_input
 from posx.encodings.sinusoidal import Sinusoidal
 from posx.errors import InputError
 from posx.model.build import new_encoding, new_model
@@ -74,9 +77,12 @@ def show(
     if subject == "order":
         return show_order(folder)
     stored = results.find(subject, also=[*ENCODINGS, "order"])
-    config = override_eval(stored_config(stored, trust_code), changes)
+    as_trained = stored_config(stored, trust_code)
+    config = override_eval(as_trained, changes)
+    if config.eval.task != as_trained.eval.task:
+        raise InputError("--set task.path: posx show needs the data that the run was trained on")
     usual = min(8 * config.longest_trained, config.build_task().max_length)
-    tokens = _length(length or min(usual, config.encoding.options.randomized or usual), config)
+    tokens = _length(length or min(usual, longest_input(config.encoding.options)), config)
     override_eval(config, [("eval.lengths", Node(tokens, f"--length {length}"))])  # to check it
     check_unchanged(config, tokens)
     run = open_run(stored, config, devices.choose_device(device))
@@ -109,8 +115,11 @@ def show_encoding(
     if shift is not None and (not isinstance(encoding, Sinusoidal) or width % 2):
         raise InputError("--shift: this is a property of sinusoidal, at an even --width")
     title = f"{name}, width {width}{', before training' if encoding.learned else ''}"
-    drawn = {name: encoding_figure(encoding, title, length, config.sizes.max_distance)}
-    found: dict[str, Any] = {"encoding": name}
+    drawn = {name: encoding_figure(encoding, config, title, length, config.sizes.max_distance)}
+    notes = not_drawn(encoding)
+    if not (drawn[name] or notes):
+        notes = [f"{name} changes nothing, so there is no picture. Try `posx show order`."]
+    found: dict[str, Any] = {"encoding": name, "notes": notes}
     if positions:
         vectors = position_vectors(encoding, torch.tensor(positions))
         similarity = F.cosine_similarity(vectors[0], vectors[1], dim=0).item()
@@ -127,7 +136,10 @@ def show_encoding(
 @style.styled
 def show_order(folder: Path) -> dict[str, Any]:
     cases = {"no encoding, no mask": ("nope", False)}
-    cases |= {f"{name}, no mask": (name, False) for name in ENCODINGS if name not in _NOT_SHUFFLED}
+    for name, kind in ENCODINGS.items():
+        if name not in _NOT_SHUFFLED:
+            how = "recurrent" if kind.has_hook("replace_attention") else "no mask"
+            cases[f"{name}, {how}"] = name, False
     cases |= {"no encoding, causal mask": ("nope", True)}
     trials = [
         order.shuffle_trial(title, new_model(load_parts({"encoding": Node(name, "")})), causal)
@@ -147,14 +159,18 @@ def show_run(run: Run, solved: bool | None, length: int, folder: Path) -> dict[s
     title = f"{config.label or config.encoding.label} on {config.task.label}, seed {config.seed}"
     found, met = diagnosis.diagnose(run, length, solved), diagnosis.met_in_training(run)
     maps = {size: diagnosis.attention_maps(run, size) for size in (trained, length)}
-    example = _example(run, length)
+    example, encoding = _example(run, length), run.model.encoding.cpu()
+    notes = not_drawn(encoding)
+    if reads_tokens(encoding, config.build_task()):
+        notes.append("It takes positions from the tokens, and no probe can move those.")
     drawn = {
         f"diagnosis-{length}": plots.diagnosis_figure(found, met, title),
         f"attention-{length}": plots.attention_figure(maps, title, trained),
         f"encoding-{length}": encoding_figure(
-            run.model.encoding.cpu(), f"{title}, trained", length, met.distance
+            encoding, config, f"{title}, trained", length, met.distance
         ),
     }
+    measured = [rung for rung in found.ladder if rung.answers.finite and encoding.attends]
     return {
         "run": run.name,
         "train_length": trained,
@@ -164,8 +180,9 @@ def show_run(run: Run, solved: bool | None, length: int, folder: Path) -> dict[s
         "not_applicable": {name: p.why_not for name, p in found.probes.items() if p.why_not},
         "verdict": found.verdict.text,
         "cause": found.verdict.kind,
-        "entropy": {r.length: r.entropy.mean().item() for r in found.ladder if r.answers.finite},
-        "drift": found.drift.nan_to_num(0, 0, 0).abs().max().item(),
+        "entropy": {r.length: r.entropy.nanmean().item() for r in measured},
+        "drift": found.drift.nan_to_num(0, 0, 0).abs().max().item() if encoding.attends else None,
+        "notes": notes,
         "example": example,
         "files": _save(drawn, folder / file_stem(run.name)),
     }

@@ -43,6 +43,8 @@ def config_of(hook, **settings):
         "embed(self, x, p): return x + (not torch.is_grad_enabled()) * x.roll(-1, 1)",
         "embed(self, x, p): return x + x.view(-1, 16, x.shape[-1]).mean(1, keepdim=True)",
         "query_key(self, b): return b.q + (b.layer == 1) * b.q.mean(2, keepdim=True), b.k",
+        "embed_tokens(self, x, p, t): return x * (t == 2).sum(1).view(-1, 1, 1)",
+        "replace_attention(self, b): return b.v.flip(2)",
     ],
 )
 def test_a_leak_is_refused(hook):

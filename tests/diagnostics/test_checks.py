@@ -22,7 +22,45 @@ class Mine(posx.Encoding):
 INIT = "def __init__(self, options, sizes):\n    super().__init__(options, sizes)\n    "
 SMALL = ("--set", "model={width: 16, heads: 2}", "--set", "train.length=16")
 
+SHIFTED = "torch.nn.functional.pad(x, (0, 0, 2, 0))[..., :-2, :]"
+LAST_TWO = """
+def score(self, b): return torch.where(b.tokens_back < 2, 0.0, -torch.inf)
+def sparse_score(self, b):
+    keys = torch.arange(b.queries.start, b.queries.stop)[None, :, None] - torch.tensor([0, {}])
+    return keys.clamp(min=0), torch.where(keys < 0, -torch.inf, 0.0)[:, None]
+"""
+RUNNING_SUM = """
+score = posx.Encoding.score
+cache_lookback = 0
+def advance_state(self, block, state):
+    sums = block.v.cumsum(2) + (state[0] if state else 0)
+    return sums / 9, ({}[:, :, -1:],)
+"""
+
 BROKEN = [
+    ("causal", "def embed_tokens(self, x, p, t): return x * (1 + (t == 2).roll(-1, 1))[..., None]"),
+    ("causal", "def score(self, b): return b.distance * (b.tokens == 2).sum(1).view(-1, 1, 1, 1)"),
+    (
+        "causal",
+        "def before_sublayer(self, x, layer, sublayer):\n"
+        "    return x.flip(1) if sublayer == 'feed_forward' else x",
+    ),
+    ("causal", "def adjust_output(self, block, out): return out + block.v.mean(2, keepdim=True)"),
+    ("causal", "score = posx.Encoding.score\ndef replace_attention(self, b): return b.v.flip(2)"),
+    ("fast paths", "def adjust_output(self, block, out): return out.cumsum(2)"),
+    ("fast paths", LAST_TWO.format(2)),
+    ("cache", RUNNING_SUM.format("block.v")),
+    ("cache", f"cache_lookback = 1\ndef embed(self, x, p): return x + {SHIFTED}"),
+    (
+        "cache",
+        f"cache_lookback = 1\ndef before_sublayer(self, x, layer, sublayer): return {SHIFTED}",
+    ),
+    (
+        "cache",
+        "cache_lookback = 0\n"
+        "def score(self, b): return b.inputs.cumsum(1)[:, None, None, b.keys, 0].sin()",
+    ),
+    ("cache", "turns_keys_once = True\ndef query_key(self, b): return b.q, b.k.cumsum(2)"),
     ("causal", "def embed(self, x, positions): return x + x.mean(1, keepdim=True)"),
     ("causal", "def score(self, block): return -block.distance / block.positions.shape[1]"),
     (
@@ -96,17 +134,32 @@ def failure(spec, check):
         ("rope", ["--set", "encoding={fraction: 0.5, layout: half}"]),
         ("rope", ["--set", "encoding={proportion: 0.5, window: 6, entmax: true}"]),
         ("fox", ["--set", "encoding.layers=1"]),
+        ("t5", ["--set", "model={canon: true, gate: true, sink: true}"]),
+        ("coupled", ["--set", "model.sink=true", "--set", "task=addition"]),
+        ("gated_delta", ["--set", "encoding.layers=1", "--set", "model.canon=true"]),
+        ("rope", ["--set", "encoding.randomized=512"]),
         ("shaw", ["--set", "encoding.log_scale=true"]),
         ("alibi", ["--set", "encoding.fixed_log_scale=0.3"]),
     ],
 )
 def test_built_in_encodings_keep_the_contract(cli, name, options, device):
     findings = cli("check", name, *SMALL, *options, "--device", device, "--json").json
-    assert [finding["passed"] for finding in findings] == [True] * 10
+    assert [finding["passed"] for finding in findings] == [True] * 11
 
 
-def test_a_sound_plugin_passes(cli):
-    assert "FAIL" not in cli("check", write_plugin("distance_only = True"), *SMALL).out
+@pytest.mark.parametrize(
+    "body",
+    [
+        "distance_only = True",
+        LAST_TWO.format(1),
+        RUNNING_SUM.format("sums"),
+        f"cache_lookback = 2\ndef before_sublayer(self, x, layer, sublayer): return {SHIFTED}",
+        "relative = False\n"
+        "def embed_tokens(self, x, p, t): return x * (t == 2).cumsum(1).cos()[..., None]",
+    ],
+)
+def test_a_sound_plugin_passes(cli, body):
+    assert "FAIL" not in cli("check", write_plugin(body), *SMALL).out
 
 
 @pytest.mark.parametrize(("check", "body"), BROKEN)

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import posx
-from posx.diagnostics.failure import diagnosis
+from posx.diagnostics import show
+from posx.diagnostics.failure import answers, diagnosis
+from posx.diagnostics.failure.interventions import Cause, answer_without
 from posx.diagnostics.plots import bias_by_distance, influence_by_distance, score_by_distance
 from posx.encodings import ENCODINGS
 from tests.helpers import close, encoding_of, python, tiny
@@ -36,6 +38,9 @@ def test_two_positions_and_the_shift_matrix(cli):
         ("cope", 1),
         ("path", 1),
         ("pope", 1),
+        ("coupled", 1),
+        ("rope_2d", 1),
+        ("gated_delta", 0),
     ],
 )
 def test_each_kind_of_encoding_is_drawn(cli, name, count):
@@ -72,9 +77,60 @@ def test_measurements_of_attention_that_is_known_to_be_even():
     assert found.ladder[-1].entropy.mean() == pytest.approx(sum(map(math.log, range(31, 60))) / 29)
     assert set(found.ladder[-1].distances) == {29}
     assert found.probes["shifted"].why_not == "it changes no logit" and not found.drift.any()
-    close(diagnosis.attention_maps(run, 28)[1, 0, 3, :5], [0.25, 0.25, 0.25, 0.25, 0])
-    pooled = diagnosis.attention_maps(run, 1000)
-    assert pooled.shape == (2, 2, 256, 256) and (pooled.sum(-1) - 1).abs().max() < 1e-4
+    close(diagnosis.attention_maps(run, 28)[1][0, 3, :5], [0.25, 0.25, 0.25, 0.25, 0])
+    pooled = diagnosis.attention_maps(run, 1000)[0]
+    assert pooled.shape == (2, 256, 256) and (pooled.sum(-1) - 1).abs().max() < 1e-4
+
+
+NEW_HOOKS = """
+import posx, torch
+class Mine(posx.Encoding):
+    def embed_tokens(self, x, positions, tokens): return x + (tokens == 2).cumsum(1)[..., None] * x
+    def before_sublayer(self, x, layer, sublayer): return x + x.cumsum(1) / 9
+    def score(self, block): return block.v[..., None, :, 0]
+    def adjust_output(self, block, output): return output * block.q.sigmoid()
+"""
+HYBRID = [{"name": "gated_delta", "layers": [0]}, {"name": "coupled", "layers": [1]}]
+EXTRAS = {"canon": True, "gate": True, "sink": True}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "extras", "figures", "notes"),
+    [
+        ("rope_2d", {}, "diagnosis attention encoding", ["from the tokens"]),
+        ("gated_delta", {}, "diagnosis", ["replaces attention in layers 0, 1"]),
+        ("alibi", EXTRAS, "diagnosis attention encoding", []),
+        (
+            {"name": "mix", "parts": HYBRID},
+            EXTRAS,
+            "diagnosis attention encoding",
+            ["replaces attention in layer 0", "from the tokens"],
+        ),
+        (
+            "./mine.py",
+            {},
+            "diagnosis attention encoding",
+            ["before_sublayer", "adjust_output", "from the tokens"],
+        ),
+    ],
+)
+def test_a_run_says_what_does_not_apply(monkeypatch, encoding, extras, figures, notes):
+    monkeypatch.setattr(show.style, "save", lambda *_: None)
+    Path("mine.py").write_text(NEW_HOOKS)
+    path = posx.train(tiny(1, encoding=encoding), {"model": extras}).path[0]
+    found = posx.show(path, length=40)
+    assert [Path(file).stem for file in found["files"]] == [f"{n}-40" for n in figures.split()]
+    assert all(words in note for words, note in zip(notes, found["notes"], strict=True))
+    attends = "attention" in figures
+    assert bool(found["entropy"]) == (found["drift"] is not None) == attends
+    assert all(map(math.isfinite, found["entropy"].values()))
+
+    # With no cause taken out, the probes' attention is the model's own.
+    run = posx.load_run(path)
+    batch = answers.examples(run, 40, 2)
+    plain = answers.answer(run, batch)
+    assert answer_without(run, batch, [], lambda _: None).same_logits(plain)
+    assert answer_without(run, batch, list(Cause), lambda _: None).finite
 
 
 def test_a_notebooks_backend_does_not_stop_it():

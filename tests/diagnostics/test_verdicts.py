@@ -38,6 +38,10 @@ BLUNT = math.log(64)
 BLIND_FAR_BACK = "def score(self, b): return -100.0 * (b.distance > 15)"
 BLIND_FAR_ON = "def embed(self, x, p): return x * (p <= 15)[..., None]"
 COUNTS = "def embed(self, x, p): return x * (torch.arange(x.shape[1]) <= 15)[:, None]"
+# Like the far columns of rope_2d, which training never met and which draw attention.
+LURED_BY_STRUCTURE = (
+    "def score(self, b): return 27.0 * ((b.tokens >= 0).cumsum(1)[:, None, None, b.keys] > 16)"
+)
 
 
 def built(hook, margin):
@@ -76,6 +80,12 @@ def test_the_cause_that_was_built_in_is_found(hook, margin, cause, mended_by):
     assert found.probes["short"].score == 1 and found.verdict.kind == cause
     alone = ("long", "wrapped", "capped", "thinned")
     assert [name for name in alone if found.probes[name].score == 1] == mended_by
+
+
+def test_unseen_positions_from_the_tokens_are_not_called_too_many_keys():
+    found = diagnose(built(LURED_BY_STRUCTURE, SHARP), LONG, solved=True)
+    assert (found.probes["short"].score, found.probes["long"].score) == (1, 0)
+    assert found.verdict.kind == "unknown" and not found.verdict.causes
 
 
 @pytest.mark.parametrize(("sight", "score"), [(LONG - 3, 1), (LONG - 4, 0)])

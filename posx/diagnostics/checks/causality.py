@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from itertools import product
 
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 from posx.config.plugins import Plugin
 from posx.config.resolve import Config
+from posx.config.sections import ModelSettings
+from posx.diagnostics.random_inputs import random_tokens, randomize
 from posx.encodings.base import Encoding, Sizes
 from posx.encodings.methods import extend
 from posx.errors import InputError, warn
@@ -22,7 +25,7 @@ from posx.tasks.base import Task
 
 TOLERANCE = 2e-4  # of the largest value compared
 _EXAMPLES = 6
-_PAIRS = 2**17  # of queries and keys in one example, over all heads and layers
+_PAIRS = 2**18  # of queries and keys in one example, over all heads and layers
 _WIDEST = 128
 
 
@@ -59,33 +62,20 @@ def _sees_the_future(config: Config, method: Plugin | None) -> bool | None:
 
 
 def _stand_in(config: Config, sizes: Sizes) -> Transformer:
-    """One layer stands for all of them, and the output is the last hidden state."""
+    """All layers share their weights, and the output is the last hidden state."""
     encoding = new_encoding(config.encoding, sizes, config.seed)
     if config.train.extend:
         encoding = encoding.extended(config.train.extend, config.longest_trained)
     randomize(encoding)
     shape = {"width": sizes.width, "heads": sizes.heads, "layers": 1, "ff_ratio": 1}
-    settings = config.model.model_copy(update={**shape, "init_std": None})
+    settings = ModelSettings.model_validate({**shape, "qk_norm": False})
     model = Transformer(settings, config.build_task().vocab_size, encoding)
-    model.add_module("layers", nn.ModuleList([model.layers[0]] * sizes.layers))
+    layers = [copy(model.layers[0]) for _ in range(sizes.layers)]
+    for index, layer in enumerate(layers):
+        layer.layer = index
+    model.add_module("layers", nn.ModuleList(layers))
     model.add_module("head", nn.Identity())
     return model
-
-
-@torch.no_grad()
-def randomize(module: nn.Module) -> None:
-    """A table of zeros would pass any check."""
-    for parameter in module.parameters():
-        parameter.add_(0.3 * torch.randn_like(parameter))
-
-
-def random_tokens(task: Task, count: int, length: int) -> Tensor:
-    """[count, length], with a separator about every eighth token, even in a large vocabulary."""
-    tokens = torch.randint(task.vocab_size, (count, length))
-    if separators := getattr(task, "separators", ()):
-        drawn = torch.tensor(separators)[torch.randint(len(separators), tokens.shape)]
-        tokens = torch.where(torch.rand(tokens.shape) < 1 / 8, drawn, tokens)
-    return tokens
 
 
 def leak(model: Transformer, task: Task, length: int) -> float:
@@ -97,7 +87,7 @@ def leak(model: Transformer, task: Task, length: int) -> float:
     changed = torch.where(early, tokens, random_tokens(task, _EXAMPLES, length))
     # The very next token always changes, and in every other example it becomes a separator.
     following = (tokens.gather(1, kept) + 1) % task.vocab_size
-    for row, separator in zip((0, 2, 4), 3 * getattr(task, "separators", ()), strict=False):
+    for row, separator in zip((0, 2, 4), 3 * task.separators, strict=False):
         following[row] = separator
     changed.scatter_(1, kept, following)
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from itertools import product
+from itertools import accumulate, cycle, product, takewhile
+from typing import cast
 
 import torch
 from safetensors.torch import load, save
@@ -11,24 +12,28 @@ from torch import Tensor
 from posx import devices
 from posx.config.resolve import Config
 from posx.diagnostics.checks import Broken
-from posx.diagnostics.checks.causality import TOLERANCE, gap, leak, random_tokens, randomize
-from posx.diagnostics.checks.causality import require_causal as require_causal
-from posx.encodings.base import Encoding
+from posx.diagnostics.checks.causality import TOLERANCE, gap, leak
+from posx.diagnostics.random_inputs import random_tokens, randomize, reads_tokens
+from posx.encodings.base import Block, Encoding
+from posx.encodings.methods import WINDOW, extend
 from posx.encodings.mix import Mix
 from posx.encodings.nope import NoPE
-from posx.model.attention.dispatch import attend
+from posx.model.attention.cache import Cache
+from posx.model.attention.dispatch import attend_block
 from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_encoding, new_model, seeded
 
 _BF16_TOLERANCE = 0.02  # of the logits' norm; rounding alone moves them by about 0.003
 _LENGTHS = (1, 7, 33, 129)
+_GATHERED_LENGTH = 150  # past that from which attention gathers the keys of `sparse_score`
+_CHUNKS = (3, 1, 1, 37, 2, 1, 19)
+_CACHE_WINDOW = 8
 _LONG_LENGTH = 4096
 _FAR_POSITION = 2**17
 _MIXES_QUERIES = (
     "it mixes queries across tokens, or counts them from the block's start, but a block may hold "
     "only some queries; read other tokens from block.inputs, and places from block.queries"
 )
-_SOME_KEYS = "; a block may hold only some keys, so take their places from block.keys"
 
 
 class _Subject:
@@ -46,6 +51,14 @@ class _Subject:
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape).to(self.device).requires_grad_()
+
+    def block(self, layer: int, length: int, positions: Tensor | None = None) -> Block:
+        """A random sequence, before any hook."""
+        sizes, whole = self.config.sizes, slice(0, length)
+        q, k, v = (self.normal(2, sizes.heads, length, sizes.head_width) for _ in range(3))
+        ids = torch.arange(length, device=self.device)[None] if positions is None else positions
+        inputs, sink = self.normal(2, length, sizes.width), self.model.layers[layer].sink
+        return Block(layer, q, k, ids, whole, whole, inputs, None, v, self.tokens(length), sink)
 
     def shifted(self, tokens: Tensor, shift: int) -> Tensor:
         positions = shift + torch.arange(tokens.shape[1], device=self.device)
@@ -84,42 +97,69 @@ def _stateless(subject: _Subject) -> None:
 
 
 def _fast_paths(subject: _Subject) -> None:
-    # Long enough for the shortcut of an encoding that is constant past some distance.
-    layers = map(subject.encoding.at_layer, range(subject.config.model.layers))
-    past_band = min(4 * max(own.constant_past or 0 for own in layers) + 9, 1025)
-    for length in sorted({*_LENGTHS, past_band, past_band + 1}):  # the length picks the layer
+    layers = range(subject.config.model.layers)
+    cases = {*zip(_LENGTHS, cycle(layers)), *((_shortcut_length(subject, n), n) for n in layers)}
+    for length, layer in sorted(cases):
         uneven = torch.rand(2, 3 * length).argsort()[:, :length].sort().values.to(subject.device)
-        _compare_paths(subject, length, length, None, None)
-        _compare_paths(subject, length, length, 5, None)
-        _compare_paths(subject, length, (length + 2) // 3, 13, None)
-        _compare_paths(subject, length, (length + 1) // 2, 24, uneven)
+        _compare_paths(subject, layer, length, length, None, None)
+        _compare_paths(subject, layer, length, length, 5, None)
+        _compare_paths(subject, layer, length, (length + 2) // 3, 13, None)
+        _compare_paths(subject, layer, length, (length + 1) // 2, 24, uneven)
+
+
+def _shortcut_length(subject: _Subject, layer: int) -> int:
+    """Long enough that attention acts on the layer's `constant_past` and `sparse_score`."""
+    own = subject.encoding.at_layer(layer)
+    length = 4 * (own.constant_past or 0) + 10
+    if own.overrides("sparse_score"):
+        named = own.sparse_score(_opened(subject.block(layer, _GATHERED_LENGTH), own))
+        length = max(length, _GATHERED_LENGTH, 2 * named[0].shape[-1] + 1 if named else 0)
+    return min(length, 1025)
+
+
+def _opened(raw: Block, own: Encoding, queries: int = 0) -> Block:
+    """After the once-a-layer hooks, which get only the last `queries` queries if that is set."""
+    given = raw.q[:, :, -queries:], raw.k, own, raw.layer, raw.positions, raw.inputs
+    return open_block(*given, v=raw.v, tokens=raw.tokens, sink=raw.sink)
 
 
 def _compare_paths(
-    subject: _Subject, length: int, queries: int, block_size: int | None, positions: Tensor | None
+    subject: _Subject,
+    layer: int,
+    length: int,
+    queries: int,
+    block_size: int | None,
+    positions: Tensor | None,
 ) -> None:
-    encoding, sizes = subject.encoding, subject.config.sizes
-    q, k, v = (subject.normal(2, sizes.heads, length, sizes.head_width) for _ in range(3))
-    inputs, layer = subject.normal(2, length, sizes.width), length % sizes.layers
-    # Always for every query, so that a hook which mistakes where a block starts is caught.
-    own = encoding.at_layer(layer)
-    expected = attend_plainly(open_block(q, k, own, layer, positions, inputs), v, own)
-    expected = expected[:, :, -queries:]
-    alone = attend_plainly(open_block(q[:, :, -1:], k, own, layer, positions, inputs), v, own)
-    _require_same(alone, expected[:, :, -1:], _MIXES_QUERIES)
+    own, raw = subject.encoding.at_layer(layer), subject.block(layer, length, positions)
+    if own.overrides("replace_attention"):
+        return  # it has only its own path
+
+    def reference(queries: int) -> Tensor:
+        block = _opened(raw, own, queries)
+        return own.adjust_output(block, attend_plainly(block, cast(Tensor, raw.v), own))
 
     def fast() -> Tensor:
-        options = {"positions": positions, "inputs": inputs}
-        return attend(q[:, :, -queries:], k, v, encoding, layer, block_size=block_size, **options)
+        return attend_block(_opened(raw, own, queries), own, positions is None, block_size)
 
+    # Always for every query, so that a hook which mistakes where a block starts is caught.
+    expected = reference(length)[:, :, -queries:]
+    if not expected.isfinite().all():
+        raise Broken(f"NaN or infinity at length {length}; does every query see some key?")
+    _require_same(reference(1), expected[:, :, -1:], _MIXES_QUERIES)
     case = f"from the reference at length {length}, in blocks of {block_size or 'default size'}"
-    claims = [claim for claim in ("distance_only", "constant_past") if getattr(own, claim)]
-    hint = f"; is {' or '.join(claims)} true of it?" if claims else _SOME_KEYS
+    doubts = {
+        "distance_only is true": own.distance_only and own.overrides("score"),
+        "constant_past is true": own.constant_past is not None,
+        "sparse_score agrees with score": own.overrides("sparse_score"),
+        "hooks take the keys' places from block.keys": True,
+    }
     with torch.no_grad():
-        _require_same(fast(), expected, f"scoring differs {case}{hint}")
+        _require_same(fast(), expected, f"scoring differs {case}; {_check_that(doubts)}")
     actual = fast()
-    _require_same(actual, expected, f"training differs {case}{hint}")
-    leaves = [q, k, v, inputs, *(p for p in encoding.parameters() if p.requires_grad)]
+    _require_same(actual, expected, f"training differs {case}; {_check_that(doubts)}")
+    tensors = raw.q, raw.k, raw.v, raw.inputs, *subject.encoding.parameters()
+    leaves = [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
     direction = torch.randn(expected.shape).to(subject.device)
     ours, theirs = (
         torch.autograd.grad(out, leaves, direction, materialize_grads=True)
@@ -127,6 +167,46 @@ def _compare_paths(
     )
     for our, their in zip(ours, theirs, strict=True):
         _require_same(our, their, f"gradients differ {case}")
+
+
+def _check_that(doubts: dict[str, bool]) -> str:
+    return "check that " + ", and that ".join(text for text, applies in doubts.items() if applies)
+
+
+@torch.no_grad()
+def _cache(subject: _Subject) -> None:
+    """Under a window the cache drops old tokens, which is what tests `cache_lookback`."""
+    config, model, trained = subject.config, subject.model, subject.encoding
+    length = min(max(_GATHERED_LENGTH, 2 * config.train.length), 4 * _GATHERED_LENGTH)
+    tokens = subject.tokens(length)
+    uneven = list(takewhile(lambda stop: stop < length, accumulate(cycle(_CHUNKS))))
+    methods: dict[str, str | type[Encoding]] = {
+        **{name: name for name in (WINDOW, *trained.applicable_extensions(trained.options))},
+        **{name: plugin.load(Encoding) for name, plugin in config.eval.methods.items()},
+    }
+    for name in (None, *methods):
+        if name:
+            model.encoding = extend(trained, methods[name], length, _CACHE_WINDOW)
+        parts = [model.encoding, *model.encoding.in_layers()]
+        doubts = {
+            "advance_state carries all that it needs in its state": any(
+                own.overrides("advance_state") for own in parts
+            ),
+            "turns_keys_once is true": any(
+                own.turns_keys_once and own.overrides("query_key") for own in parts
+            ),
+            "cache_lookback is enough": any(own.cache_lookback is not None for own in parts),
+            "no hook depends on the input's length": True,
+        }
+        expected, under = model(tokens), f" under {name}" if name else ""
+        for how, pieces in {
+            "token by token": tokens[:, : 5 * _CACHE_WINDOW].split(1, dim=1),
+            "in chunks": tokens.tensor_split(uneven, dim=1),
+        }.items():
+            cache = Cache()
+            decoded = torch.cat([model(piece, cache=cache) for piece in pieces], dim=1)
+            fault = f"decoding {how}{under} differs from one full pass; {_check_that(doubts)}"
+            _require_same(decoded, expected[:, : decoded.shape[1]], fault)
 
 
 def _differs_from_nope(subject: _Subject) -> str | None:
@@ -217,6 +297,8 @@ def _relative_or_absolute(subject: _Subject) -> str | None:
     if encoding.relative and not moved <= TOLERANCE:
         raise Broken(f"declared relative, but a shift of all positions moves logits by {moved:.2g}")
     if not encoding.relative and moved <= TOLERANCE:
+        if reads_tokens(encoding, subject.task):
+            return "it takes positions from the tokens, so a shift of ids tests nothing"
         raise Broken("declared absolute, but it ignores a shift of positions; set relative = True")
     return None
 
@@ -251,4 +333,5 @@ CHECKS: dict[str, Callable[[_Subject], str | None]] = {
     "learned": _fixed_or_learned,
     "bf16": _close_in_bf16,
     "extend": _extensions_take_effect,
+    "cache": _cache,
 }

@@ -33,7 +33,7 @@ class AtLength:
     answers: Answers
     distances: np.ndarray  # back to the answer, for a sample of scored tokens, if the task says
     marks_at_distance: np.ndarray
-    entropy: Tensor  # [layers, H], in nats, at scored tokens
+    entropy: Tensor  # [layers, H], in nats, at scored tokens; NaN where attention is replaced
 
     @property
     def length(self) -> int:
@@ -107,29 +107,36 @@ def _measure(run: Run, length: int, count: int) -> AtLength:
     Progress(f"Scoring at length {length:,}", length)
     batch = answers.examples(run, length, count)
     found, blocks = observe(run, batch)
-    entropy = torch.stack([entropy_at(run, block, found.scored) for block in blocks])
+    entropy = _by_layer(run, {b.layer: entropy_at(run, b, found.scored) for b in blocks})
     sources = answers.sources(run, batch, _SOURCES_PER_EXAMPLE)
     sampled = sources[:, -batch.targets.shape[1] :] != NO_SOURCE
     return AtLength(batch, found, answers.answer_distances(sources), found.marks[sampled], entropy)
 
 
+def _by_layer(run: Run, found: dict[int, Tensor]) -> Tensor:
+    """[layers, H], with NaN for the layers that are missing."""
+    missing = torch.full((run.config.model.heads,), torch.nan)
+    return torch.stack([found.get(n, missing).cpu() for n in range(run.config.model.layers)])
+
+
 @torch.inference_mode()
-def attention_maps(run: Run, length: int) -> Tensor:
-    """[layers, H, rows, bins] for one example: evenly spaced queries, keys summed into bins."""
+def attention_maps(run: Run, length: int) -> dict[int, Tensor]:
+    """By layer, [H, rows, bins] for one example: evenly spaced queries, keys summed into bins."""
     Progress(f"Mapping attention at length {length:,}", length)
     size, batch = min(length, _MAP_SIZE), answers.examples(run, length, 1)
     bins = torch.arange(length) * size // length
-    maps = torch.zeros(run.config.model.layers, run.config.model.heads, size, size)
+    maps = {}
     _, blocks = observe(run, replace(batch, targets=batch.targets[:, -1:]))
     for block in blocks:
+        maps[block.layer] = torch.zeros(run.config.model.heads, size, size)
         for row, query in enumerate(answers.spread(np.arange(length), size)):
             weights = _weights_at(run, block, query)[0].cpu()
-            maps[block.layer, :, row].index_add_(1, bins[: query + 1], weights)
+            maps[block.layer][:, row].index_add_(1, bins[: query + 1], weights)
     return maps
 
 
 def observe(run: Run, batch: Batch) -> tuple[Answers, Iterator[Block]]:
-    """The model's answers, and each layer's whole sequence as attention got it."""
+    """The model's answers, and the whole sequence as each layer that keeps attention got it."""
     model = run.model
     residuals: list[Tensor] = []
     with answers.before_each_layer(run, lambda _, arguments: residuals.append(arguments[0])):
@@ -137,8 +144,10 @@ def observe(run: Run, batch: Batch) -> tuple[Answers, Iterator[Block]]:
 
     def blocks() -> Iterator[Block]:
         for index, layer in enumerate(model.layers):
-            q, k, _, inputs = layer.project(residuals[index])
-            yield open_block(q, k, model.encoding.at_layer(index), index, batch.positions, inputs)
+            if not (own := model.encoding.at_layer(index)).overrides("replace_attention"):
+                q, k, v, inputs = layer.project(residuals[index], model.encoding)
+                given = q, k, own, index, batch.positions, inputs
+                yield open_block(*given, v=v, tokens=batch.tokens, sink=layer.sink)
 
     return found, blocks()
 
@@ -149,6 +158,8 @@ def entropy_at(run: Run, block: Block, scored: np.ndarray) -> Tensor:
     entropies = []
     for column in answers.spread(np.flatnonzero(scored.any(0)), _QUERIES):
         weights = _weights_at(run, block, offset + column)
+        if block.sink is not None:  # it takes the rest, like one more key
+            weights = torch.cat([weights, (1 - weights.sum(-1, keepdim=True)).relu()], dim=-1)
         entropies.append(torch.special.entr(weights).sum(-1).cpu()[scored[:, column].tolist()])
     return torch.cat(entropies).mean(0)
 
@@ -156,11 +167,11 @@ def entropy_at(run: Run, block: Block, scored: np.ndarray) -> Tensor:
 def neighbour_score(run: Run, batch: Batch) -> Tensor:
     """[layers, H]: the mean logit of the previous token."""
     queries = answers.spread(np.arange(1, batch.tokens.shape[1]), _QUERIES)
-    scores = [
-        torch.stack([_logits_at(run, block, query)[..., -2] for query in queries]).mean((0, 1))
+    scores = {
+        block.layer: torch.stack([_logits_at(run, block, q)[..., -2] for q in queries]).mean((0, 1))
         for block in observe(run, batch)[1]
-    ]
-    return torch.stack(scores).cpu()
+    }
+    return _by_layer(run, scores)
 
 
 def _logits_at(run: Run, block: Block, query: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Taking one cause of failure out of a long example, and leaving the rest of it as it is.
 
-Each works through position ids and attention logits alone, so it applies to any encoding.
+Each works through position ids and attention logits alone, so it names no encoding.
 """
 
 from collections.abc import Collection
@@ -14,6 +14,7 @@ from torch import Tensor
 from posx.diagnostics.failure import answers
 from posx.diagnostics.failure.answers import NO_SOURCE, Answers, Progress
 from posx.encodings.base import Block, Encoding
+from posx.model.attention.dispatch import attend_block
 from posx.model.attention.reference import logits_of, mix_values, open_block, weights_of
 from posx.store.runs import Run
 from posx.tasks.streams import Stream
@@ -94,24 +95,41 @@ class _Attention:
     keys: _FewerKeys | None
     progress: Progress
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, inputs: Tensor, layer: int) -> Tensor:
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        inputs: Tensor,
+        tokens: Tensor,
+        sink: Tensor | None,
+        layer: int,
+    ) -> Tensor:
         """q [B, H, Q, d] and k, v [B, H, T, d] -> [B, H, Q, d]"""
         encoding, length = self.run.model.encoding.at_layer(layer), k.shape[2]
+        open_here = partial(open_block, encoding=encoding, layer=layer, sink=sink)
+        whole = open_here(q, k, positions=self.batch.positions, inputs=inputs, v=v, tokens=tokens)
+        if encoding.overrides("replace_attention"):  # it has no logits to change
+            return attend_block(whole, encoding, consecutive=False)
         capped, first = Cause.DISTANCES in self.causes, length - q.shape[2]
         rows = answers.rows_at_a_time(self.run, self.batch)
         if capped:
             rows = min(rows, max(1, distance_cap(encoding) // 4))
-        else:
-            whole = open_block(q, k, encoding, layer, self.batch.positions, inputs)
         out = torch.empty_like(q)
         # Last block first: each then fits in the memory that the one before it freed.
         for start in reversed(range(first, length, rows)):
             stop = min(start + rows, length)
             own, seen = slice(start - first, stop - first), slice(0, stop)
             if capped:
-                given = q[:, :, own], k[:, :, seen]
-                positions = self._capped_positions(start, stop)
-                block = open_block(*given, encoding, layer, positions, inputs[:, seen])
+                block = open_here(
+                    q[:, :, own],
+                    k[:, :, seen],
+                    positions=self._capped_positions(start, stop),
+                    inputs=inputs[:, seen],
+                    v=v[:, :, seen],
+                    tokens=tokens[:, seen],
+                )
             else:
                 block = whole.part(slice(start, stop), seen)
             logits = logits_of(block, encoding)
@@ -121,7 +139,7 @@ class _Attention:
             out[:, :, own] = mix_values(block, weights, v[:, :, seen], encoding)
             done = length**2 - start**2
             self.progress((layer + done / (length**2 - first**2)) / len(self.run.model.layers))
-        return out
+        return encoding.adjust_output(whole, out)
 
     def _capped_positions(self, start: int, stop: int) -> Tensor:
         """[B|1, stop]: the positions as queries start..stop see them, with far keys moved up."""

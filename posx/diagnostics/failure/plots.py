@@ -17,17 +17,21 @@ from posx.reports.plots.style import COLOURS, log_lengths
 _BINS = 16
 
 
-def attention_figure(maps: dict[int, Tensor], title: str, train_length: int) -> Figure:
-    """`maps` is by length. A row for each head; each layer's lengths stand side by side."""
-    layers, heads = next(iter(maps.values())).shape[:2]
-    columns = [(layer, length) for layer in range(layers) for length in maps]
-    figure = Figure((2.3 * len(columns) + 0.9, 2.1 * heads + 0.7), layout="constrained")
-    figure.suptitle(f"{title}: attention from each query (down) to each key (across)")
+def attention_figure(
+    maps: dict[int, dict[int, Tensor]], title: str, train_length: int
+) -> Figure | None:
+    """`maps` is by length and layer. A row for each head; a layer's lengths stand side by side."""
+    columns = [(layer, length) for layer in maps[train_length] for length in maps]
+    if not columns:
+        return None
+    heads = len(maps[train_length][columns[0][0]])
+    figure = Figure((2.3 * len(columns) + 0.9, 2.1 * heads + 0.9), layout="constrained")
+    figure.suptitle(f"{title}\nattention from each query (down) to each key (across)", wrap=True)
     grid = figure.subplots(heads, len(columns), squeeze=False)
     for (head, column), axes in np.ndenumerate(grid):
         layer, length = columns[column]
         extent = (-0.5, length - 0.5, length - 0.5, -0.5)
-        weights = maps[length][layer, head]
+        weights = maps[length][layer][head]
         image = axes.imshow(weights, cmap="Blues", norm=PowerNorm(0.4, 0, 1), extent=extent)
         if length > train_length:
             axes.axhline(train_length, color=COLOURS[5], linestyle="--", linewidth=0.8)
@@ -42,7 +46,9 @@ def attention_figure(maps: dict[int, Tensor], title: str, train_length: int) -> 
 def diagnosis_figure(diagnosis: Diagnosis, met: MetInTraining, title: str) -> Figure:
     figure = Figure((12.5, 7.4), layout="constrained")
     figure.suptitle(f"{title}\n{textwrap.fill(diagnosis.verdict.text, 150)}")
-    grid, metric = figure.subplot_mosaic("PPPDDD;CCEESS"), diagnosis.ladder[0].answers.metric
+    attends = bool(diagnosis.ladder[0].entropy.isfinite().any())
+    grid = figure.subplot_mosaic("PPPDDD;CCEESS" if attends else "PPPDDD;CCC...")
+    metric = diagnosis.ladder[0].answers.metric
     shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(diagnosis.ladder)))
     for rung, shade in zip(diagnosis.ladder, shades, strict=True):
         style = {"color": shade, "label": f"length {rung.length}", "marker": "o", "markersize": 3}
@@ -59,12 +65,9 @@ def diagnosis_figure(diagnosis: Diagnosis, met: MetInTraining, title: str) -> Fi
     if not any(len(rung.distances) for rung in diagnosis.ladder):
         grid["D"].set_title("Score by distance: the task defines no `source`")
     _draw_probes(grid["C"], diagnosis)
-    _draw_entropy(grid["E"], diagnosis)
-    _draw_heads(grid["S"], diagnosis.shifts, diagnosis.drift)
-    grid["S"].set(title="Drift of the score at distance 1", ylabel="change in mean score")
-    grid["S"].set_xlabel("position at which a short example starts")
-    low, high = grid["S"].get_ylim()
-    grid["S"].set_ylim(min(low, -1), max(high, 1))  # or rounding error would look like drift
+    if attends:
+        _draw_entropy(grid["E"], diagnosis)
+        _draw_drift(grid["S"], diagnosis)
     return figure
 
 
@@ -97,9 +100,17 @@ def _draw_entropy(axes: Axes, diagnosis: Diagnosis) -> None:
     axes.set(title="Attention entropy at scored tokens", ylabel="nats")
 
 
-def _draw_heads(axes: Axes, at: list[int], values: Tensor | np.ndarray) -> None:
+def _draw_drift(axes: Axes, diagnosis: Diagnosis) -> None:
+    _draw_heads(axes, diagnosis.shifts, diagnosis.drift.numpy())
+    axes.set(title="Drift of the score at distance 1", ylabel="change in mean score")
+    axes.set_xlabel("position id at which a short example starts")
+    low, high = axes.get_ylim()
+    axes.set_ylim(min(low, -1), max(high, 1))  # or rounding error would look like drift
+
+
+def _draw_heads(axes: Axes, at: list[int], values: np.ndarray) -> None:
     """values [len(at), layers, H]"""
-    for layer in range(values.shape[1]):
+    for layer in np.flatnonzero(np.isfinite(values).any((0, 2))):
         lines = axes.plot(at, values[:, layer], color=COLOURS[(4 + layer) % len(COLOURS)], lw=1)
         lines[0].set_label(f"heads of layer {layer}")
     axes.legend(fontsize=7)

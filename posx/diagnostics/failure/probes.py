@@ -7,6 +7,8 @@ import numpy as np
 from posx.diagnostics.failure import answers
 from posx.diagnostics.failure.answers import NO_SOURCE, Answers, Progress
 from posx.diagnostics.failure.interventions import Cause, answer_without
+from posx.diagnostics.random_inputs import reads_tokens
+from posx.encodings.positions import stay_in_trained_range
 from posx.store.runs import Run
 from posx.training.batches import Batch
 
@@ -28,6 +30,7 @@ _SHORT_EXAMPLES = 128
 _NO_EFFECT = "it changes no logit"
 _NOT_FINITE = "some logits are NaN or infinite"
 _RANDOMIZED = "training drew positions from the same range"
+_STRUCTURED = "it would also drop unseen positions"
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def _probe(found: Answers, unchanged: Answers | None = None, why_not: str | None
 
 
 def _no_new_positions(run: Run, length: int) -> str | None:
-    if run.config.encoding.options.randomized:
+    if stay_in_trained_range(run.config.encoding.options):
         return _RANDOMIZED
     met = length <= run.config.sizes.max_position + 1
     return "training met all of these positions" if met else None
@@ -105,7 +108,7 @@ def _stretched(run: Run, batch: Batch, short: Answers, length: int, far: np.ndar
 
 def room_past_training(run: Run, length: int) -> int:
     """How much further a long example's positions reach than a short one's."""
-    randomized = run.config.encoding.options.randomized
+    randomized = stay_in_trained_range(run.config.encoding.options)
     return 0 if randomized else max(0, length - run.config.longest_trained)
 
 
@@ -116,9 +119,12 @@ def _removals(run: Run, batch: Batch, long: Answers) -> dict[str, Probe]:
         progress = Progress(f"Probing: {LABELS[name]}", length)
         return _probe(answer_without(run, batch, causes, progress), long)
 
+    randomized = stay_in_trained_range(run.config.encoding.options)
+    structured = reads_tokens(run.model.encoding, run.config.build_task())
     ruled_out = {
         Cause.POSITIONS: _no_new_positions(run, length),
-        Cause.DISTANCES: _RANDOMIZED if run.config.encoding.options.randomized else None,
+        Cause.DISTANCES: _RANDOMIZED if randomized else None,
+        Cause.KEYS: _STRUCTURED if structured else None,
     }
     probes, present = {}, [cause for cause in Cause if not ruled_out.get(cause)]
     for cause, name in REMOVES.items():
