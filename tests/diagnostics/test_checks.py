@@ -155,7 +155,7 @@ def test_built_in_encodings_keep_the_contract(cli, name, options, device):
         RUNNING_SUM.format("sums"),
         f"cache_lookback = 2\ndef before_sublayer(self, x, layer, sublayer): return {SHIFTED}",
         "relative = False\n"
-        "def embed_tokens(self, x, p, t): return x * (t == 2).cumsum(1).cos()[..., None]",
+        "def embed_tokens(self, x, p, t): return x * (t[..., None] == 2).cumsum(1).to(x).cos()",
     ],
 )
 def test_a_sound_plugin_passes(cli, body):

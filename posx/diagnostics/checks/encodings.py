@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from itertools import accumulate, cycle, product, takewhile
-from typing import cast
+from typing import cast, get_args
 
 import torch
 from safetensors.torch import load, save
@@ -287,8 +287,9 @@ def _relative_or_absolute(subject: _Subject) -> str | None:
     encoding, tokens = subject.encoding, subject.tokens(33)
     if type(encoding) in (NoPE, Mix) and encoding.point is None:
         return "it has no cell"
-    if encoding.point not in ("embedding", "query_key", "score"):
-        raise Broken('declare point = "embedding", "query_key" or "score"')
+    points = get_args(get_args(Encoding.__annotations__["point"])[0])
+    if encoding.point not in points:
+        raise Broken(f"declare point = {' or '.join(map(repr, points))}")
     if encoding.relative and encoding.shift_exception:
         return f"exception declared: {encoding.shift_exception}"
     with torch.no_grad():
