@@ -18,7 +18,7 @@ from posx.model.attention.dispatch import attend
 from posx.model.pretrained.model import PretrainedModel
 
 # How far posx's logits may lie from the model's own, as a share of what its rotation does to them.
-_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.25}
+_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.1}
 _SUBLAYERS = {"self_attn": "attention", "attention": "attention", "mlp": "feed_forward"}
 _SAMPLE = "The river rose for three days, and on the fourth day the river began to fall again. " * 4
 
@@ -158,7 +158,8 @@ def _check(model: PretrainedModel, encoding: RoPE) -> None:
         for other in (trial, unturned)
     )
     if not ours < _TOLERANCE[network.dtype] * without:
-        raise ValueError(f"on a short input, its log-probabilities differ by {ours:.2g}")
+        rounding = ", which float32 may mend" * (network.dtype != torch.float32)
+        raise ValueError(f"on a short input, its log-probabilities differ by {ours:.2g}{rounding}")
     # A window that lies only in the model's mask would not show on a short input.
     kinds = set(getattr(network.config, "layer_types", None) or [])
     if not kinds and getattr(network.config, "sliding_window", None):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -40,9 +40,10 @@ def describe(name: str | Path) -> ModelCard:
             )
         parameters = sum(parameter.numel() for parameter in outline.parameters())
         if revision:
-            if not any(folder.glob(_WEIGHTS)):
+            if not (cached := any(folder.glob(_WEIGHTS))):
                 _refuse_hopeless_download(name, parameters)
-            _download(str(name), revision)
+            with _without_bars(transformers) if cached else nullcontext():
+                _download(str(name), revision)
         config, embedding = config.get_text_config(), outline.get_input_embeddings()
         length = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
         return ModelCard(
@@ -63,30 +64,40 @@ def describe(name: str | Path) -> ModelCard:
 def load(card: ModelCard, dtype: torch.dtype) -> tuple[Any, Any]:
     """transformers' model and tokenizer, from the very files that the card was made of."""
     with _loading(card.name) as transformers:
-        folder = _download(card.name, card.revision) if card.revision else Path(card.name)
-        if not folder.is_dir() or _hash(folder, card.name) != card.hash:
-            raise FileError(
-                f"{card.name} no longer holds the model that this run scores; "
-                f"if that has moved, pass --set {KEY}=NEW"
-            )
-        config = _read_config(transformers, folder, card.name)
+        config = _read_config(transformers, folder := _folder_of(card), card.name)
         fused = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
-        network, found = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=config,
-            dtype=dtype,
-            use_safetensors=True,
-            output_loading_info=True,
-            # Named here, since a config could name a kernel to fetch from the hub.
-            attn_implementation="sdpa" if fused else "eager",
-            **_SAFELY,
-        )
+        with _without_bars(transformers):
+            network, found = transformers.AutoModelForCausalLM.from_pretrained(
+                folder,
+                config=config,
+                dtype=dtype,
+                use_safetensors=True,
+                output_loading_info=True,
+                # Named here, since a config could name a kernel to fetch from the hub.
+                attn_implementation="sdpa" if fused else "eager",
+                **_SAFELY,
+            )
         if missing := sorted(found["missing_keys"]):  # transformers would leave them random
             raise InputError(f"{card.name} has no weights for {missing[0]}; save the whole model")
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_SAFELY)
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise InputError(f"{card.name} has no tokenizer; save its files beside the model's")
         return network.eval(), tokenizer
+
+
+def _folder_of(card: ModelCard) -> Path:
+    """A model that was downloaded once needs no network."""
+    for offline in (True, False):
+        with suppress(FileNotFoundError) if offline else nullcontext():
+            folder = (
+                _download(card.name, card.revision, offline) if card.revision else Path(card.name)
+            )
+            if any(folder.glob(_WEIGHTS)) and _hash(folder, card.name) == card.hash:
+                return folder
+    raise FileError(
+        f"{card.name} no longer holds the model that this run scores; "
+        f"if that has moved, pass --set {KEY}=NEW"
+    )
 
 
 def _read_config(transformers: Any, folder: Path, name: str | Path) -> Any:
@@ -141,11 +152,11 @@ def _refuse_hopeless_download(name: str | Path, parameters: int) -> None:
         )
 
 
-def _download(name: str, revision: str) -> Path:
+def _download(name: str, revision: str, offline: bool = False) -> Path:
     from huggingface_hub import snapshot_download
 
-    found = snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns="*/*")
-    return Path(found)
+    wanted: dict[str, Any] = {"allow_patterns": _FILES, "ignore_patterns": "*/*"}
+    return Path(snapshot_download(name, revision=revision, local_files_only=offline, **wanted))
 
 
 def _hash(folder: Path, name: str | Path) -> str:
@@ -170,6 +181,18 @@ def _no_safetensors(name: str | Path) -> InputError:
         f"{name} has no weights in safetensors files, and posx never loads a pickle, which can run "
         "code; if you trust it, load it with transformers and give a folder from save_pretrained"
     )
+
+
+@contextmanager
+def _without_bars(transformers: Any) -> Iterator[None]:
+    """Only a download takes long enough to need one."""
+    shown = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            transformers.logging.enable_progress_bar()
 
 
 @contextmanager
