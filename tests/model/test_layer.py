@@ -15,7 +15,7 @@ from posx.encodings import ENCODINGS
 from posx.encodings.methods import extend
 from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_model
-from tests.helpers import SPECS, close
+from tests.helpers import SPECS, close, documented
 
 WINDOWED = [{"name": name, "window": 4} for name in ENCODINGS if name not in ("mix", "gated_delta")]
 OPTIONS = {"canon": True, "gate": True, "sink": True, "qk_norm": True}
@@ -340,3 +340,18 @@ def test_rerope_is_fused_and_matches_the_reference(queries, monkeypatch):
     expected = attend_plainly(open_block(q, k, encoding), v, encoding)[:, :, -queries:]
     monkeypatch.setattr(torch, "where", None)  # which only the explicit product calls
     close(posx.attend(q[:, :, -queries:], k, v, encoding), expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_the_docs_gpt_learns_and_generates_from_a_padded_batch(capsys):
+    code = documented("layer.md", "gpt.py")
+    exec(code, {})
+    assert capsys.readouterr().out == "[[4, 5, 6, 7], [11, 2, 4, 6]]\n"
+    assert code.endswith("# [[4, 5, 6, 7], [11, 2, 4, 6]]\n")
+
+
+def test_the_docs_layers_share_an_encoding():
+    exec(documented("layer.md", "shared.py"), names := {})
+    layer, x = names["layers"][1], torch.randn(1, 9, 64)
+    extended, layer.encoding = layer(x), names["rope"]
+    assert not torch.allclose(extended, layer(x))
