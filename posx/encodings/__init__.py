@@ -32,6 +32,7 @@ _REGISTRY = {
     "mix": "mix:Mix",
     "coupled": "coupled:Coupled",
     "rope_2d": "rope_2d:RoPE2D",
+    "gated_delta": "gated_delta:GatedDelta",
 }
 
 

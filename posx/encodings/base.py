@@ -135,7 +135,7 @@ class Encoding(nn.Module):
         logit_noise: float | None = Field(None, gt=0, le=100)
 
     # What it is. `posx check` tests these claims.
-    point: Literal["embedding", "query_key", "score"] | None = None
+    point: Literal["embedding", "query_key", "score", "mixing"] | None = None
     relative: bool = False
     learned: bool = False
     shift_exception: str = ""  # why a relative encoding still notices a shift

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from posx.encodings.base import LAYER_HOOKS, NO_OPTIONS, Block, Encoding, Sizes, State
 from posx.encodings.cope import CoPE
+from posx.encodings.gated_delta import GatedDelta
 from posx.encodings.path import PaTH
 from posx.encodings.pope import PoPE
 from posx.encodings.positions import stay_in_trained_range
@@ -53,6 +54,10 @@ class Mix(Encoding):
             reading = [e for e in here if isinstance(e, _READ_HEADS)]
             if not isinstance(whole.at_layer(layer), _Together):
                 continue
+            recurrent = any(isinstance(e, GatedDelta) for e in here)
+            if recurrent and any(e.overrides("query_key") for e in here):
+                problem = f"gated_delta makes its own q and k in layer {layer}"
+                raise OptionError("parts", f"{problem}; keep the others out of it with `layers`")
             if widening and len(reading) > 1:
                 problem = f"PoPE widens q and k, so it can't share layer {layer} with their readers"
                 raise OptionError("parts", problem)
