@@ -3,7 +3,6 @@
 import re
 
 from posx.encodings import CLASS_NAMES
-from posx.errors import counted as counted
 
 # Control characters, line separators, overrides of the writing direction, and lone surrogates.
 _UNPRINTABLE = re.compile(

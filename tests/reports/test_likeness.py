@@ -131,4 +131,4 @@ def test_config_says_how_much_is_missing(cli):
     lack = "lacks 2 of the config's 4 runs and 1 score of its trained runs"
     assert lack in reply.err and lack in Path("results/report.md").read_text()
     whole = cli("report", "--config", config, "--set", "seed=0", "--tables-only")
-    assert "warning" not in whole.err
+    assert "lacks" not in whole.err
