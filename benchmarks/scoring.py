@@ -1,17 +1,23 @@
 """Scoring long copy examples: against the peer, against nope, and peak memory."""
 
 import json
-import re
-import resource
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from benchmarks import peer
-from benchmarks.timing import SIX, default_config, fastest, in_turns, print_table, ratio, spread
+from benchmarks.timing import (
+    SIX,
+    default_config,
+    fastest,
+    in_turns,
+    peak_resident_bytes,
+    print_table,
+    ratio,
+    spread,
+)
 from posx import devices
 from posx.model.build import new_model
 from posx.training.batches import held_out_batch
@@ -80,12 +86,9 @@ def memory(device):
 def _print_peak_bytes(name, length, device):
     with torch.inference_mode():
         _ours(name, length, device)[2]()
-    if device.type == "cuda":
-        print(torch.cuda.max_memory_allocated(device))
-    elif sys.platform == "darwin":
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    else:  # ru_maxrss would include the parent's peak
-        print(1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
+    print(
+        torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_resident_bytes()
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """Timing contenders in turns, so that a noisy machine slows all of them alike."""
 
+import re
+import resource
 import statistics
+import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -33,6 +37,13 @@ def in_turns(contenders, device, rounds):
         for name, work in contenders.items():
             times[name].append(seconds(work, device))
     return {name: values[1:] for name, values in times.items()}
+
+
+def peak_resident_bytes():
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, ru_maxrss would include the parent's peak.
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def ratio(slower, faster):

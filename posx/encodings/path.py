@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from posx.encodings.base import Block, Encoding, Sizes, layer_input
+from posx.encodings.waves import without_autocast
 
 _CHUNK = 64
 _TAPS = 3
@@ -46,7 +47,7 @@ class PaTH(Encoding):
 
     def prepare(self, block: Block) -> _Chunks:
         # In float32, since rounding builds up over a product of thousands of reflections.
-        with _exactly(block.q):
+        with without_autocast(block.q):
             w, b = self._reflections(layer_input(block, "path").float(), block.layer)
             q = F.pad(block.q, (0, 0, block.queries.start, 0))
             q, k, w, b = (_in_chunks(x.float()) for x in (q, block.k, w, b))
@@ -73,7 +74,7 @@ class PaTH(Encoding):
             )
             row = chunks.within[:, :, index, own]
             if index > first:
-                with _exactly(row):
+                with without_autocast(row):
                     keys = chunks.k[:, :, first:index] @ _onward(chunks.across[:, :, first:index])
                     row = torch.cat([chunks.q[:, :, index, own] @ keys.flatten(2, 3).mT, row], -1)
             # A negative padding cuts.
@@ -111,7 +112,3 @@ def _onward(across: Tensor) -> Tensor:
 
 def _identity(size: int, like: Tensor) -> Tensor:
     return torch.eye(size, device=like.device)
-
-
-def _exactly(x: Tensor) -> torch.autocast:
-    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)

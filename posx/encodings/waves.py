@@ -8,6 +8,10 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
+
+
 def frequencies(width: int, base: float, device: torch.device) -> Tensor:
     """[ceil(width / 2)] of base^(-2c / width). Not a buffer, which `.to(bfloat16)` would round."""
     return base ** (torch.arange(0, width, 2, device=device, dtype=widest_float(device)) / -width)

@@ -138,7 +138,7 @@ def _by_fastest_path(
     if rewritten and shortcuts and consecutive and window == length and _splits(block, encoding):
         return fast_paths.near_and_far(block, v, encoding, block_size or _SPLIT_ROWS)
     if not (needs_weights or unbiased) and (count := _count_named_keys(block, encoding)):
-        rows = block_size or max(1, int(pairs) // (4 * batch * heads * count * head_width))
+        rows = block_size or max(1, int(pairs) // (2 * batch * heads * count * head_width))
         return fast_paths.on_named_keys(block, v, encoding, rows)
     if rewritten or not context.current().fused:
         return fast_paths.in_blocks(block, v, encoding, rows)

@@ -101,8 +101,9 @@ def in_blocks(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
 def on_named_keys(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
     """An encoding whose `sparse_score` names a few keys for each query, in linear time."""
     batch, heads, length = v.shape[:3]
-    k, v = (x.transpose(1, 2).reshape(batch * length, -1) for x in (block.k, v))  # a row a token
+    k, v = (x.transpose(1, 2).flatten(0, 2) for x in (block.k, v))  # a row for each token's head
     first_rows = length * torch.arange(batch, device=v.device)[:, None, None]
+    head = torch.arange(heads, device=v.device)[:, None, None]
 
     def attend_to(queries: slice) -> Tensor:
         part = block.part(queries, block.keys)
@@ -111,13 +112,11 @@ def on_named_keys(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Ten
         keys, bias = named
         back = torch.arange(queries.start, queries.stop, device=v.device)[:, None] - keys
         hidden = (keys < 0) | (back < 0) | (back >= (encoding.attention_window or length))
-        chosen = first_rows + keys.clamp(0, length - 1)
-        # [B, Q, n, H, d]. Products this small are faster elementwise than as matrices.
-        near_k, near_v = (F.embedding(chosen, x).unflatten(-1, (heads, -1)) for x in (k, v))
-        q = scaled_queries(part, encoding).transpose(1, 2)[:, :, None]
-        logits = (q * near_k).sum(-1).permute(0, 3, 1, 2) * q.shape[-1] ** -0.5 + bias
+        chosen = (first_rows + keys.clamp(0, length - 1))[:, None] * heads + head  # [B, H, Q, n]
+        q = scaled_queries(part, encoding)[..., None, :]
+        logits = (q @ F.embedding(chosen, k).mT)[..., 0, :] * q.shape[-1] ** -0.5 + bias
         weights = weights_of(part, logits.masked_fill(hidden[:, None], -torch.inf), encoding)
-        return (weights.to(v.dtype).permute(0, 2, 3, 1)[..., None] * near_v).sum(2).transpose(1, 2)
+        return (weights.to(v.dtype)[..., None, :] @ F.embedding(chosen, v))[..., 0, :]
 
     return _each_block(block, rows, attend_to)
 

@@ -1,19 +1,15 @@
 """Attention as a module, for posx's own transformer and for anyone else's."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from posx.config.components import fit_encoding, read_component
-from posx.config.parse import Node
-from posx.config.plugins import Plugin
+from posx.config.components import encoding_from
 from posx.encodings.base import Block, Encoding, causal_conv
 from posx.encodings.learned import Learned
 from posx.encodings.positions import require_none_drawn
@@ -142,7 +138,10 @@ class Attention(nn.Module):
     def before_sublayer(self, x: Tensor, own: Encoding, new: NewTokens, sublayer: str) -> Tensor:
         if not own.overrides("before_sublayer"):
             return x
-        hook = partial(own.before_sublayer, layer=self.layer, sublayer=sublayer)
+
+        def hook(x: Tensor) -> Tensor:
+            return own.before_sublayer(x, self.layer, sublayer)
+
         return new.run_local(self, f"before {sublayer}", hook, x, own.cache_lookback)
 
     def mix(
@@ -360,13 +359,6 @@ def _encoding_for(
             "give train_length and separators to build_encoding, for a shared encoding"
         )
     return given
-
-
-def encoding_from(spec: Any, separators: tuple[int, ...], **sizes: int) -> Any:
-    plain = Node.of(spec, "posx.Attention").plain()
-    read = read_component("encoding", plain, lambda _, name: Plugin.read(Path(name)))
-    component, fitted = fit_encoding(read, **sizes)
-    return component, replace(fitted, separators=separators)
 
 
 def _layers_named(spec: Any, layer: int) -> int:
