@@ -16,6 +16,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from posx.encodings.base import Block, Encoding, Sizes, State, causal_conv, layer_input
+from posx.encodings.waves import without_autocast
 
 _EPSILON = 1e-6
 _CPU_CHUNK, _GPU_CHUNK = 16, 64  # a CPU wants little work, and a GPU few steps
@@ -38,7 +39,7 @@ class GatedDelta(Encoding):
         decay: bool = True
         beta: Literal["sigmoid", "doubled", "clipped"] = "sigmoid"
 
-    point = "query_key"
+    point = "mixing"
     relative = True
     learned = True
     paper = "Yang et al. 2024, arXiv:2412.06464"
@@ -101,7 +102,7 @@ class _Mixer(nn.Module):
         log_a = torch.zeros_like(b)
         if self.options.decay:
             log_a = -self.log_rate.exp() * F.softplus(self.decay(x).to(exact) + self.decay_bias)
-        with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        with without_autocast(x):
             q, k = _unit(q) * width**-0.5, _unit(k)
             out, memory = chunked_delta_rule(q, k, v, log_a.mT, b.mT, memory)
 
