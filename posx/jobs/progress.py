@@ -30,7 +30,9 @@ class Event:
 
     @property
     def title(self) -> str:
-        brief = shorten(self.differs, _LONGEST_DIFFERENCE, placeholder=" ...")
+        brief = shorten(
+            self.differs, _LONGEST_DIFFERENCE, placeholder=" ...", break_on_hyphens=False
+        )
         return f"{self.run} ({brief})" if brief else self.run
 
 

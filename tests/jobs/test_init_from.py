@@ -86,10 +86,12 @@ def test_the_name_follows_the_parent_and_not_its_place_and_the_child_outlives_it
 
 def test_a_child_is_never_taken_for_its_own_parent():
     parent = posx.train(tiny(recipe=2)).run[0]
-    assert len({posx.train(child("rope", task="reverse")).run[0] for _ in range(2)}) == 1
-    posx.remove(parent)
+    (name,) = {posx.train(child("rope", task="reverse")).run[0] for _ in range(2)}
+    with pytest.warns(UserWarning, match=f"the parent of {name}"):
+        posx.remove(parent)
+    assert posx.train(child("rope", task="reverse")).run[0] == name
     with pytest.raises(posx.PosxError, match="no run 'rope'"):
-        posx.train(child("rope", task="reverse"))
+        posx.train(child("rope", task="recall"))
 
 
 def test_a_length_that_an_ancestor_trained_on_is_never_extrapolation():

@@ -46,6 +46,8 @@ def queue():
 
 @pytest.fixture
 def cluster(monkeypatch):
+    # Without it, Slurm's programs would look for whatever cluster this machine belongs to.
+    assert "SLURM_CONF" in os.environ, "run these tests through .ci/with-slurm"
     monkeypatch.setenv("PYTHONPATH", str(ROOT))  # the jobs must run this checkout, too
     yield
     monkeypatch.delenv("SQUEUE_STATES", raising=False)
