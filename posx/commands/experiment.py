@@ -234,7 +234,7 @@ def sweep(
             if ready and on_slurm:
                 queue.submit(ready, results, study.slurm, resources, listener)
                 if later:
-                    text = f"{counted(later, 'run')} will be submitted by a sweep after the parents end"
+                    text = f"{counted(later, 'run')} left to submit after the parents end"
                     listener(Event("note", text=text))
                 if not wait:
                     break

@@ -26,7 +26,7 @@ LONG = tiny(steps=250, grid={"encoding": ["t5", "learned"]})
 SWEEP = ("sweep", "--config", "config.yaml", "--device", "cpu", "--tables-only")
 
 FAULTY = """
-import os, signal, posx
+import os, signal, sys, posx
 
 class Faulty(posx.Encoding):
     class Options(posx.Encoding.Options):
@@ -34,6 +34,8 @@ class Faulty(posx.Encoding):
 
     def embed(self, x, positions):
         print("noise on stdout")
+        if "posx.commands.experiment" in sys.modules:  # the check of causality, and no worker
+            return x
         with open("pids", "a") as file:
             print(os.getpid(), file=file)
         if self.options.fault == "diverge":
