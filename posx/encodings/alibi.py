@@ -13,10 +13,12 @@ class ALiBi(Encoding):
     distance_only = True
 
     def score(self, block: Block) -> Tensor:
-        return -self.slopes(block.q.device)[:, None, None] * block.distance
+        return -self.slopes(block.q.device).view(-1, 1, 1) * block.distance
 
     def slopes(self, device: torch.device) -> Tensor:
         """[H]. Heads past the largest power of two take the slopes half way between the others'."""
         power = 1 << (self.sizes.heads.bit_length() - 1)
         head = torch.arange(1, self.sizes.heads + 1, device=device)
-        return 2 ** (-8 / power * torch.where(head <= power, head, head - power - 0.5))
+        if power < self.sizes.heads:
+            head = torch.where(head <= power, head, head - power - 0.5)
+        return 2 ** (-8 / power * head)

@@ -218,8 +218,9 @@ class Encoding(nn.Module):
 
     @classmethod
     def has_hook(cls, hook: str) -> bool:
-        own = getattr(cls, hook) is not getattr(Encoding, hook)
-        return own or (hook in _IMPLIED_BY and cls.has_hook(_IMPLIED_BY[hook]))
+        if getattr(cls, hook) is not getattr(Encoding, hook):
+            return True
+        return hook in _IMPLIED_BY and cls.has_hook(_IMPLIED_BY[hook])
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         """x [B, T, D] and positions [T] or [B, T] -> [B, T, D], once, before the first layer."""

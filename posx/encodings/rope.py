@@ -62,7 +62,8 @@ class RoPE(Encoding):
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
         rates, gain = self.rates_and_gain(block.q.device)
         turns = angles(block.positions[:, None], rates)  # [B|1, 1, T, d/2]
-        rotors = torch.complex(turns.cos().float(), turns.sin().float()) * gain
+        rotors = torch.complex(turns.cos().float(), turns.sin().float())
+        rotors = rotors if gain == 1 else rotors * gain
         return self._turn(block.q, rotors[:, :, block.queries]), self._turn(block.k, rotors)
 
     def rates_and_gain(self, device: torch.device) -> tuple[Tensor, float]:

@@ -43,7 +43,7 @@ def predict(model: Transformer, config: Config, typed: str, count: int | None) -
     }
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def decode_greedily(
     model: Transformer, prompt: list[int], count: int, positions: Tensor | None = None
 ) -> tuple[list[int], list[float]]:
@@ -54,9 +54,9 @@ def decode_greedily(
         ids = None if positions is None else positions[:, seen : seen + new.shape[1]].to(device)
         seen += new.shape[1]
         probability, new = model(new, positions=ids, last=1, cache=cache).softmax(-1).max(-1)
-        steps.append((new, probability.nan_to_num()))
+        steps.append((new, probability))
     tokens, probabilities = (
-        torch.cat(part).flatten().tolist() for part in zip(*steps, strict=True)
+        torch.cat(part).nan_to_num().flatten().tolist() for part in zip(*steps, strict=True)
     )
     return tokens, probabilities
 

@@ -6,7 +6,7 @@ had equally many real tokens form a group, which has a memory of its own.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -90,6 +90,8 @@ class Cache:
                 "start a new posx.Cache() for each batch"
             )
         self._batch = len(counts)
+        if key in self._groups and min(counts) == max(counts):
+            return self._groups[key]
         groups = []
         for rows, memory in self._groups.get(key) or [(list(range(len(counts))), Memory())]:
             alike: dict[int, list[int]] = {}
@@ -106,7 +108,7 @@ class Cache:
 Step = Callable[..., Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass
 class NewTokens:
     """The tokens of one call."""
 
@@ -197,17 +199,21 @@ class NewTokens:
         groups, like = self.cache._regroup(key, counts), tensors[0]
         if len(groups) == 1 and counts[0] == like.shape[1]:
             return self._remembering(groups[0][1], step, tensors)
-        out = torch.zeros_like(like)
+        out = None
         for rows, memory in groups:
             if count := counts[rows[0]]:
                 own = itemgetter((rows, slice(count)))
                 part = self._changed(own, like.shape[:2])
                 found = part._remembering(memory, step, tuple(map(own, tensors)))
-                out[rows, :count] = found.to(out.dtype)
-        return out
+                out = found.new_zeros(*like.shape[:2], *found.shape[2:]) if out is None else out
+                out[rows, :count] = found
+        return torch.zeros_like(like) if out is None else out
 
     def _remembering(self, memory: Memory, step: Step, tensors: tuple[Tensor, ...]) -> Tensor:
-        new, (batch, count) = replace(self, memory=memory), tensors[0].shape[:2]
+        new, (batch, count) = (
+            NewTokens(self.positions, self.tokens, memory=memory),
+            tensors[0].shape[:2],
+        )
         out = step(new, *tensors)
         if not new.consecutive:
             memory.last_ids = new.position_ids(out, count).expand(batch, -1)[:, -1:].clone()

@@ -46,14 +46,8 @@ def attend(
     own = encoding.at_layer(layer)
     if own.overrides("replace_attention") and q.shape[2] < k.shape[2]:
         raise InputError(f"{type(encoding).__name__} replaces attention, and needs all T queries")
-    k, v = (for_each_head(x, q.shape[1]) for x in (k, v))
     block = open_block(q, k, own, layer, positions, inputs, v=v, tokens=tokens)
     return attend_block(block, own, positions is None, block_size)
-
-
-def for_each_head(x: Tensor, heads: int) -> Tensor:
-    """[B, G, T, d] -> [B, H, T, d]. Neighbouring heads share a group."""
-    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)
 
 
 def reads_only_distance(encoding: Encoding) -> bool:
@@ -65,10 +59,10 @@ def reads_only_distance(encoding: Encoding) -> bool:
     return encoding.turns_keys_once and biased and not (others or rewrites_attention(encoding))
 
 
-def decodes_fused(q: Tensor, encoding: Encoding, sink: Tensor | None) -> bool:
-    """Whether one query takes the path on which k and v may keep their fewer heads."""
+def decodes_fused(q: Tensor, sink: Tensor | None) -> bool:
+    """Whether these queries can take `for_one_query`, if their layer `reads_only_distance`."""
     lean = q.shape[2] == 1 and q.is_cpu and sink is None and not torch.is_grad_enabled()
-    return lean and context.current().fused and reads_only_distance(encoding)
+    return lean and context.current().fused
 
 
 def attend_block(
@@ -77,7 +71,7 @@ def attend_block(
     """[B, H, Q, d] for a whole sequence's block, whose positions may be known to rise by one."""
     v = block.v
     assert v is not None
-    if decodes_fused(block.q, encoding, block.sink):
+    if decodes_fused(block.q, block.sink) and reads_only_distance(encoding):
         return fast_paths.for_one_query(block, v, encoding)
     extra = block.q.shape[-1] - v.shape[-1]
     if encoding.overrides("replace_attention"):

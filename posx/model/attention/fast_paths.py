@@ -59,7 +59,9 @@ def for_one_query(block: Block, v: Tensor, encoding: Encoding) -> Tensor:
     q, bias = scaled_queries(block, encoding), encoding.score(block)
     if bias is not None:
         bias = bias.to(q.dtype).expand(*q.shape[:3], v.shape[2])
-        bias = bias.reshape(len(q), groups, -1, v.shape[2])
+    if groups == q.shape[1]:
+        return F.scaled_dot_product_attention(q, block.k, v, attn_mask=bias)
+    bias = None if bias is None else bias.reshape(len(q), groups, -1, v.shape[2])
     # The heads that share their keys stand as the queries of one head.
     grouped = q.reshape(len(q), groups, -1, q.shape[-1])
     out = F.scaled_dot_product_attention(grouped, block.k, v, attn_mask=bias)

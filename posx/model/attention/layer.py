@@ -15,13 +15,9 @@ from posx.encodings.learned import Learned
 from posx.encodings.positions import require_none_drawn
 from posx.errors import InputError
 from posx.model.attention.cache import Cache, NewTokens
-from posx.model.attention.dispatch import (
-    attend_block,
-    decodes_fused,
-    for_each_head,
-    reads_only_distance,
-)
-from posx.model.attention.reference import open_block
+from posx.model.attention.decoding import attend_with_memory
+from posx.model.attention.dispatch import attend_block
+from posx.model.attention.reference import opened
 
 _CANON_TAPS = 4
 
@@ -173,69 +169,39 @@ class Attention(nn.Module):
         **_: Any,
     ) -> Tensor:
         """[B, H, Q, d]"""
+
+        def unpadded(new: NewTokens, q: Tensor, k: Tensor, v: Tensor, inputs: Tensor) -> Tensor:
+            count = k.shape[2]
+            ids, spans = (
+                new.position_ids(q, count),
+                (slice(count - q.shape[2], count), slice(0, count)),
+            )
+            block = Block(
+                self.layer,
+                q,
+                k,
+                ids.view(-1, count),
+                *spans,
+                inputs,
+                None,
+                v,
+                new.tokens,
+                self.sink,
+            )
+            if new.memory is None:
+                return attend_block(opened(block, own), own, new.consecutive, block_size)
+            return attend_with_memory(block, own, new, block_size)
+
         if new.mask is None and new.cache is None:
-            return self._attend_unpadded(own, new, q, k, v, inputs, block_size)
+            return unpadded(new, q, k, v, inputs)
 
-        def step(new: NewTokens, *tensors: Tensor) -> Tensor:
-            q, k, v = (part.transpose(1, 2) for part in tensors[1:4])
-            return self._attend_unpadded(
-                own, new, q, k, v, tensors[0].flatten(2), block_size
-            ).transpose(1, 2)
+        def by_token(new: NewTokens, inputs: Tensor, *heads: Tensor) -> Tensor:
+            q, k, v = (x.transpose(1, 2) for x in heads)
+            return unpadded(new, q, k, v, inputs).transpose(1, 2).flatten(2)
 
-        by_head = inputs.unflatten(-1, (-1, self.head_width))  # first, as it has the result's shape
-        by_token = (part.transpose(1, 2) for part in (q, k, v))
-        return new.run(self, "attention", step, by_head, *by_token).to(v.dtype).transpose(1, 2)
-
-    def _attend_unpadded(
-        self,
-        own: Encoding,
-        new: NewTokens,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        inputs: Tensor,
-        block_size: int | None,
-    ) -> Tensor:
-        memory, (heads, queries), count = new.memory, q.shape[1:3], k.shape[2]
-        tokens, lookback, turned = new.tokens, own.cache_lookback, own.turns_keys_once
-        recurrent = own.overrides("advance_state") and lookback == 0 and turned
-        turned &= memory is not None and not recurrent
-        if memory is None or recurrent:
-            positions = new.position_ids(q, count)
-        else:
-            window = None if own.overrides("replace_attention") else own.attention_window
-            keep = None if lookback is None or window is None else window - 1 + lookback
-            if turned and own.overrides("query_key"):
-                ids = new.position_ids(q, count).view(-1, count)
-                span = slice(count - queries, count), slice(0, count)
-                q, k = own.query_key(Block(self.layer, q, k, ids, *span, inputs, None, v, tokens))
-            positions = new.position_ids(q, count, keep)
-            k, v = new.with_earlier("k", k, keep, dim=2), new.with_earlier("v", v, keep, dim=2)
-            if own.overrides("replace_attention"):
-                q = new.with_earlier("q", q, None, dim=2)
-            if not reads_only_distance(own):
-                inputs, tokens = (
-                    new.with_earlier("inputs", inputs, keep),
-                    new.tokens_with_earlier(keep),
-                )
-        if not decodes_fused(q, own, self.sink):
-            k, v = for_each_head(k, heads), for_each_head(v, heads)
-        block = open_block(
-            q,
-            k,
-            own,
-            self.layer,
-            positions,
-            inputs,
-            v=v,
-            tokens=tokens,
-            sink=self.sink,
-            turned=turned,
-        )
-        if memory is not None and recurrent:
-            out, memory.state = own.advance_state(block, memory.state)
-            return own.adjust_output(block, out)
-        return attend_block(block, own, new.consecutive, block_size)[:, :, -queries:]
+        heads = (x.transpose(1, 2) for x in (q, k, v))
+        mixed = new.run(self, "attention", by_token, inputs, *heads)
+        return mixed.unflatten(-1, (q.shape[1], -1)).transpose(1, 2)
 
     def _checked(
         self,

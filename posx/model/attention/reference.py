@@ -25,19 +25,21 @@ def open_block(
     v: Tensor | None = None,
     tokens: Tensor | None = None,
     sink: Tensor | None = None,
-    turned: bool = False,
 ) -> Block:
-    """The whole sequence as one block, after the encoding's once-a-layer hooks.
-
-    `turned` says that q and k have been through `query_key` already.
-    """
+    """The whole sequence as one block, after the encoding's once-a-layer hooks."""
     length = k.shape[2]
     if positions is None:
         positions = torch.arange(length, device=q.device)
     queries, keys = slice(length - q.shape[2], length), slice(0, length)
-    block = Block(
-        layer, q, k, positions.reshape(-1, length), queries, keys, inputs, None, v, tokens, sink
-    )
+    ids = positions.reshape(-1, length)
+    return opened(Block(layer, q, k, ids, queries, keys, inputs, None, v, tokens, sink), encoding)
+
+
+def opened(block: Block, encoding: Encoding, turned: bool = False) -> Block:
+    """With keys for each head, and after the once-a-layer hooks. `turned` skips `query_key`."""
+    if (shared := block.q.shape[1] // block.k.shape[1]) > 1:  # by neighbouring heads
+        v = None if block.v is None else block.v.repeat_interleave(shared, dim=1)
+        block = replace(block, k=block.k.repeat_interleave(shared, dim=1), v=v)
     if encoding.overrides("query_key") and not turned:
         q, k = encoding.query_key(block)
         block = replace(block, q=q, k=k)
