@@ -135,7 +135,7 @@ def test_a_failure_costs_only_its_own_run_and_a_rerun_does_only_that(cli):
     reply = cli(*SWEEP, "--workers", 1, "--json", expect=1)
     statuses = [row["status"] for row in reply.json if row["length"] == 28]
     assert statuses == ["ok", "failed", "diverged", "failed", "ok"]
-    assert reply.err.index("faulty.py:15: MemoryError") < reply.err.index("[3/5]")
+    assert reply.err.index("faulty.py:17: MemoryError") < reply.err.index("[3/5]")
     assert len(set(Path("pids").read_text().split())) == 2  # a worker is reused until it dies
     report = Path("results/report.md").read_text()
     assert "killed by SIGKILL" in report and "MemoryError" in report and "diverged" in report
