@@ -67,6 +67,20 @@ def stacked(device, encodings):
     return _within_tolerance(f"Weights after {STEPS} steps, stacked against alone", gaps)
 
 
+@torch.no_grad()
+def decoded(device, encodings):
+    gaps, x = {}, torch.randn(3, 40, 64, device=device)
+    tokens = torch.randint(8, (3, 40), device=device)
+    for name in encodings:
+        sink = name not in ("stick_breaking", "gated_delta")  # which have no softmax
+        options = {"kv_heads": 2, "separators": [1], "canon": True, "gate": True, "sink": sink}
+        layer, cache = posx.Attention(64, 4, name, 64, **options).to(device), posx.Cache()
+        chunks = zip(*(part.split([30, *[1] * 10], dim=1) for part in (x, tokens)), strict=True)
+        steps = [layer(new, tokens=ids, mask=ids > 0, cache=cache) for new, ids in chunks]
+        gaps[name] = _gap([torch.cat(steps, dim=1)], [layer(x, tokens=tokens, mask=tokens > 0)])
+    return _within_tolerance("A padded batch through posx.Cache, against one pass", gaps)
+
+
 def sweep(device, _encodings):
     config = {
         "recipe": 2,
@@ -110,7 +124,7 @@ def _within_tolerance(title, gaps):
     return all(gap <= TOLERANCE for gap in gaps.values())
 
 
-PARTS = {part.__name__: part for part in (contract, against_cpu, stacked, sweep, timings)}
+PARTS = {part.__name__: part for part in (contract, against_cpu, stacked, decoded, sweep, timings)}
 
 
 def main(words):

@@ -157,6 +157,16 @@ def test_the_count_of_parameters_that_limits_rest_on_is_the_real_one(name):
     assert config.parameter_count == pytest.approx(real, rel=0.001)
 
 
+@pytest.mark.parametrize("option", ["canon", "gate", "sink"])
+def test_a_model_option_adds_the_parameters_that_are_counted_and_trains_them(option):
+    config = load_study({"encoding": "alibi", "model": {option: True}}).cells[0]
+    model = new_model(config)
+    assert config.parameter_count == sum(parameter.numel() for parameter in model.parameters())
+    model(torch.randint(60, (2, 90)), last=5).square().sum().backward()
+    added = [p for name, p in model.named_parameters() if option in name]
+    assert added and all(p.grad.any() for p in added)
+
+
 @pytest.mark.parametrize("name", ["alibi", "nape"])
 @pytest.mark.parametrize("strength", [1, 40])
 @torch.no_grad()

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import posx
 from posx.config.load import load_study
 from posx.model.attention.context import attention_context
-from posx.model.attention.reference import rewrites_attention
+from posx.model.attention.reference import open_block, rewrites_attention
 from posx.model.build import seeded
 from posx.store.folders import RunFolder
 from posx.training.stack import Stack
@@ -69,7 +69,8 @@ def test_gradients_and_long_scores_are_the_cpus(name, as_if_on_cuda):
     for ours, theirs in zip(outcome(), expected, strict=True):
         close(ours, theirs.double(), 1e-4)
     own = trainer_of(name).model.encoding.at_layer(1)
-    assert masks or own.overrides("value") or rewrites_attention(own)  # which need the weights
+    unfused = ("value", "replace_attention")
+    assert masks or any(map(own.overrides, unfused)) or rewrites_attention(own)
 
 
 @pytest.mark.parametrize("name", SPECS, ids=str)
@@ -91,30 +92,70 @@ def test_a_stack_never_calls_a_fused_kernel(name, precision, as_if_on_cuda):
     stack.verify()
 
 
-@pytest.mark.parametrize(("name", "shared"), [("alibi", True), ("fox", False)])
+@pytest.mark.parametrize("name", ["alibi", "fox"])
 @torch.no_grad()
-def test_a_mask_that_examples_share_is_budgeted_once(name, shared, as_if_on_cuda):
-    (q, k, v), masks = torch.randn(3, 8, 2, 128, 8), as_if_on_cuda()
-    with attention_context(share=2**14 / 2**26):
-        posx.attend(q, k, v, encoding_of(name), inputs=torch.randn(8, 128, 16))
-    assert max(mask.numel() for mask in masks) == 2**14
-    assert len(masks) == (2 if shared else 16)
+def test_twice_the_length_needs_no_larger_mask(name, as_if_on_cuda):
+    masks, largest = as_if_on_cuda(), []
+    for length in (128, 256):
+        (q, k, v), inputs = torch.randn(3, 8, 2, length, 8), torch.randn(8, length, 16)
+        with attention_context(share=2**-12):
+            posx.attend(q, k, v, encoding_of(name), inputs=inputs)
+        largest.append(max(mask.numel() for mask in masks))
+    assert largest[0] == largest[1]
 
 
-def test_shaw_adds_up_its_terms_in_float32(as_if_on_cuda):
-    types = []
+@torch.no_grad()
+def test_shaws_many_small_weights_are_not_rounded_away(monkeypatch):
+    """CUDA's scatter_add rounds at each addition, and in bf16 a sum stops growing at 256 terms."""
 
-    class Scatters(TorchDispatchMode):
+    def one_at_a_time(total, _dim, index, terms):
+        for column in range(terms.shape[-1]):
+            total = total.clone().scatter_add_(-1, index[..., [column]], terms[..., [column]])
+        return total
+
+    monkeypatch.setattr(torch.Tensor, "scatter_add", one_at_a_time, raising=False)
+    shaw = posx.build_encoding({"name": "shaw", "clip": 1, "init_std": 0}, 8, 1, 1, 8)
+    shaw.value_table.fill_(1)
+    q, k = torch.zeros(1, 1, 1, 8), torch.zeros(1, 1, 1024, 8)
+    weights = torch.full((1, 1, 1, 1024), 1 / 1024, dtype=torch.bfloat16)
+    close(shaw.value(open_block(q, k, shaw), weights), torch.ones(1, 1, 1, 8))
+
+
+@pytest.mark.parametrize("name", ["rope", "alibi", "t5"])
+def test_the_model_options_and_the_cache_are_the_cpus(name, as_if_on_cuda):
+    options = {"width": 16, "heads": 2, "canon": True, "gate": True, "sink": True}
+    model, tokens = trainer_of(name, model=options).model, torch.randint(60, (2, 30))
+
+    def outcome():
+        cache, whole = posx.Cache(), model(tokens)
+        with torch.no_grad():
+            decoded = [model(part, cache=cache) for part in tokens.split([28, 1, 1], dim=1)]
+        return (
+            whole,
+            *decoded,
+            *torch.autograd.grad(whole.square().mean(), list(model.parameters())),
+        )
+
+    expected, masks = outcome(), as_if_on_cuda()
+    for ours, theirs in zip(outcome(), expected, strict=True):
+        close(ours, theirs.double(), 1e-4)
+    assert masks
+
+
+def test_the_optimiser_hands_mps_no_float64(monkeypatch):
+    class NoFloat64(TorchDispatchMode):
         def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
-            if "scatter_add" in str(operation):
-                types.append(args[0].dtype)
+            given = [x.dtype for x in (*args, *(kwargs or {}).values()) if torch.is_tensor(x)]
+            assert torch.float64 not in given, operation
             return operation(*args, **(kwargs or {}))
 
-    trainer = trainer_of("shaw", "bf16")
-    as_if_on_cuda()
-    with Scatters():
+    trainer = trainer_of("alibi")
+    batch = trainer.next_batch()
+    monkeypatch.setattr(trainer, "next_batch", lambda: batch)
+    trainer.device = torch.device("mps")
+    with NoFloat64():
         trainer.advance()
-    assert types == [torch.float32] * 4  # in each layer, the value term and the score's gradient
+    assert trainer.loss_sum > 0
 
 
 def test_a_gpus_generator_is_seeded_and_put_back(monkeypatch):

@@ -55,6 +55,7 @@ def test_a_stacked_run_matches_the_same_run_alone(name, device):
         {"encoding": {"name": "t5", "randomized": 50, "log_scale": True}, "task": "flipflop"},
         {"encoding": {"name": "rope", "fixed_log_scale": 0.3}, "model.qk_norm": True},
         {"train.optimizer": "adamw", "train.average": None, "task": "recall"},
+        {"model": {"canon": True, "gate": True, "sink": True}},
     ],
 )
 @pytest.mark.filterwarnings("error")
