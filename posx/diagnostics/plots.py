@@ -282,7 +282,7 @@ def _draw_example(
     title: str, across: str, values: Tensor, task: str, marks: dict[int, str], axes: Axes
 ) -> None:
     axes.figure.colorbar(axes.imshow(values, aspect="auto", interpolation="nearest"))
-    axes.set(title=title, xlabel=across, ylabel=f"token of a {task} example")
+    axes.set(title=title, xlabel=across, ylabel=f"token of one example of {task}")
     if marks:
         axes.set_yticks(list(marks), [f"{name} {place}" for place, name in marks.items()])
 

@@ -181,7 +181,9 @@ def show_run(run: Run, solved: bool | None, length: int, folder: Path) -> dict[s
         "verdict": found.verdict.text,
         "cause": found.verdict.kind,
         "entropy": {r.length: r.entropy.nanmean().item() for r in measured},
-        "drift": found.drift.nan_to_num(0, 0, 0).abs().max().item() if encoding.attends else None,
+        "drift": None
+        if found.drift is None
+        else found.drift.nan_to_num(0, 0, 0).abs().max().item(),
         "notes": notes,
         "example": example,
         "files": _save(drawn, folder / file_stem(run.name)),

@@ -182,3 +182,9 @@ def test_a_plugin_that_mixes_queries_is_told_so():
     body = "def query_key(self, b): return b.q + b.q.cumsum(2), b.k"
     detail = failure(write_plugin(body), "fast paths")
     assert "mixes queries across tokens" in detail and "distance_only" not in detail
+
+
+def test_by_default_an_encoding_that_the_settings_do_not_suit_is_left_out():
+    with pytest.warns(UserWarning, match="is not checked: .* drop the sink"):
+        labels = {subject.label for subject in subjects((), ["model.sink=true"])}
+    assert "rope" in labels and "stick_breaking" not in labels

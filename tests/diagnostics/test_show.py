@@ -121,8 +121,8 @@ def test_a_run_says_what_does_not_apply(monkeypatch, encoding, extras, figures, 
     found = posx.show(path, length=40)
     assert [Path(file).stem for file in found["files"]] == [f"{n}-40" for n in figures.split()]
     assert all(words in note for words, note in zip(notes, found["notes"], strict=True))
-    attends = "attention" in figures
-    assert bool(found["entropy"]) == (found["drift"] is not None) == attends
+    assert bool(found["entropy"]) == ("attention" in figures)
+    assert (found["drift"] is not None) == (encoding == "alibi")
     assert all(map(math.isfinite, found["entropy"].values()))
 
     # With no cause taken out, the probes' attention is the model's own.

@@ -19,7 +19,7 @@ from posx.diagnostics.checks.encodings import CHECKS, check_encoding
 from posx.diagnostics.checks.tasks import TASK_CHECKS, TaskSubject
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding
-from posx.errors import InputError
+from posx.errors import InputError, warn
 from posx.tasks.base import Task
 
 _SAMPLE_MIX = {"name": "mix", "parts": [{"name": "rope", "window": 8, "layers": [0]}, "alibi"]}
@@ -35,14 +35,21 @@ class Subject(NamedTuple):
 
 
 def subjects(specs: Sequence[object], overrides: OverrideSource) -> list[Subject]:
-    """By default, each built-in encoding."""
-    found = []
+    """By default, each built-in encoding that the settings suit."""
+    found, refusals = [], {}
     for spec in specs or ENCODINGS:
-        spec = _SAMPLE_MIX if spec == "mix" else spec
-        for kind in _kinds(spec):
+        given = _SAMPLE_MIX if spec == "mix" else spec
+        for kind in _kinds(given):
             base = {"eval.lengths": Node("1x", "")} if kind == "task" else {}
-            parts = {**base, kind: Node.of(spec, "posx check")}
-            found.append(Subject(kind, load_parts(parts, overrides)))
+            parts = {**base, kind: Node.of(given, "posx check")}
+            try:
+                found.append(Subject(kind, load_parts(parts, overrides)))
+            except InputError as error:
+                refusals[str(spec)] = error
+    for name, refusal in refusals.items():
+        if specs or not found:
+            raise refusal
+        warn(f"{name} is not checked: {refusal}")
     return found
 
 

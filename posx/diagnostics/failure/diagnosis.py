@@ -11,6 +11,7 @@ from posx.diagnostics.failure import answers
 from posx.diagnostics.failure.answers import NO_SOURCE, Answers, Progress
 from posx.diagnostics.failure.probes import Probe, room_past_training, run_probes
 from posx.diagnostics.failure.verdict import Verdict, judge
+from posx.diagnostics.random_inputs import reads_tokens
 from posx.encodings.base import Block
 from posx.model.attention.reference import logits_of, open_block, weights_of
 from posx.store.runs import Run
@@ -53,7 +54,7 @@ class AtLength:
 class Diagnosis:
     ladder: list[AtLength]  # from the training length to the one examined
     shifts: list[int]
-    drift: Tensor  # [shifts, layers, H]: the change in the previous token's score, when shifted
+    drift: Tensor | None  # [shifts, layers, H]: the change in the previous token's score
     probes: dict[str, Probe]
     verdict: Verdict
 
@@ -95,12 +96,21 @@ def diagnose(run: Run, length: int, solved: bool | None) -> Diagnosis:
     same = length if run.config.build_task().fixed_targets else None  # examples at every rung
     ladder = [_measure(run, n, max(2, _TOKENS_PER_LENGTH // (same or n))) for n in rungs]
     shifts = answers.spread(np.arange(room_past_training(run, length) + 1), _SHIFTS)
-    few = answers.examples(run, trained, 8)
+    probes = run_probes(run, ladder[-1].batch, ladder[-1].answers, ladder[-1].distances, solved)
+    verdict = judge(probes, length, trained, solved)
+    return Diagnosis(ladder, shifts, _drift(run, shifts), probes, verdict)
+
+
+def _drift(run: Run, shifts: list[int]) -> Tensor | None:
+    """None where there is no score to drift, or where it follows the tokens and not these ids."""
+    if not run.model.encoding.attends:
+        return None
+    few = answers.examples(run, run.config.longest_trained, 8)
     scores = torch.stack([neighbour_score(run, answers.moved(few, s)) for s in shifts])
     # A head that can't see the previous token has no score there to drift.
     drift = (scores - scores[0]).masked_fill(scores == scores[0], 0)
-    probes = run_probes(run, ladder[-1].batch, ladder[-1].answers, ladder[-1].distances, solved)
-    return Diagnosis(ladder, shifts, drift, probes, judge(probes, length, trained, solved))
+    moves = drift.nan_to_num().any()
+    return drift if moves or not reads_tokens(run.model.encoding, run.config.build_task()) else None
 
 
 def _measure(run: Run, length: int, count: int) -> AtLength:

@@ -46,8 +46,9 @@ def attention_figure(
 def diagnosis_figure(diagnosis: Diagnosis, met: MetInTraining, title: str) -> Figure:
     figure = Figure((12.5, 7.4), layout="constrained")
     figure.suptitle(f"{title}\n{textwrap.fill(diagnosis.verdict.text, 150)}")
-    attends = bool(diagnosis.ladder[0].entropy.isfinite().any())
-    grid = figure.subplot_mosaic("PPPDDD;CCEESS" if attends else "PPPDDD;CCC...")
+    attends, drift = diagnosis.ladder[0].entropy.isfinite().any(), diagnosis.drift
+    lower = "CCEESS" if drift is not None else "CCCEEE" if attends else "CCC..."
+    grid = figure.subplot_mosaic(f"PPPDDD;{lower}")
     metric = diagnosis.ladder[0].answers.metric
     shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(diagnosis.ladder)))
     for rung, shade in zip(diagnosis.ladder, shades, strict=True):
@@ -67,7 +68,8 @@ def diagnosis_figure(diagnosis: Diagnosis, met: MetInTraining, title: str) -> Fi
     _draw_probes(grid["C"], diagnosis)
     if attends:
         _draw_entropy(grid["E"], diagnosis)
-        _draw_drift(grid["S"], diagnosis)
+    if drift is not None:
+        _draw_drift(grid["S"], diagnosis.shifts, drift)
     return figure
 
 
@@ -100,8 +102,8 @@ def _draw_entropy(axes: Axes, diagnosis: Diagnosis) -> None:
     axes.set(title="Attention entropy at scored tokens", ylabel="nats")
 
 
-def _draw_drift(axes: Axes, diagnosis: Diagnosis) -> None:
-    _draw_heads(axes, diagnosis.shifts, diagnosis.drift.numpy())
+def _draw_drift(axes: Axes, shifts: list[int], drift: Tensor) -> None:
+    _draw_heads(axes, shifts, drift.numpy())
     axes.set(title="Drift of the score at distance 1", ylabel="change in mean score")
     axes.set_xlabel("position id at which a short example starts")
     low, high = axes.get_ylim()
