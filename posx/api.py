@@ -295,6 +295,7 @@ def build_encoding(
     *,
     seed: int = 0,
     max_position: int | None = None,
+    separators: Sequence[int] = (),
 ) -> Encoding:
     """The encoding that a config's `encoding:` value names, as it starts a run of this seed."""
     from posx.config.components import encoding_from
@@ -307,6 +308,7 @@ def build_encoding(
         layers=index(layers),
         train_length=index(train_length),
         max_position=max_position,
+        separators=separators,
     )
     return new_encoding(component, sizes, seed)
 

@@ -42,7 +42,7 @@ def write_config(config, name="config.yaml"):
 
 
 def encoding_of(spec, width=16, heads=2, layers=2, train_length=32, randomised=True):
-    encoding = posx.build_encoding(spec, width, heads, layers, train_length)
+    encoding = posx.build_encoding(spec, width, heads, layers, train_length, separators=[1])
     with torch.no_grad():
         for parameter in encoding.parameters() if randomised else ():
             parameter.add_(0.3 * torch.randn_like(parameter))

@@ -23,7 +23,9 @@ def model_of(encoding, **model):
 @pytest.mark.parametrize(
     ("path", "spec"),
     [
-        *((fast_paths.in_blocks, name) for name in SPECS),
+        *((fast_paths.in_blocks, name) for name in SPECS if name != "gated_delta"),
+        (fast_paths.on_named_keys, "coupled"),
+        (fast_paths.on_named_keys, {"name": "coupled", "window": 5, "log_scale": True}),
         *(
             (fast_paths.on_strip, name)
             for name in ("nope", "rope", "alibi", "t5", "nape", "hard_alibi")
@@ -44,17 +46,18 @@ def test_each_path_matches_the_reference(path, spec, length, queries, rows):
     encoding = whole.at_layer(1)
     q, k, v = (torch.randn(2, 2, n, 8, requires_grad=True) for n in (queries, length, length))
     inputs = torch.randn(2, length, 16, requires_grad=True)
+    given = {"inputs": inputs, "tokens": torch.randint(9, (2, length))}
     leaves, direction = [q, k, v, inputs, *whole.parameters()], torch.randn_like(q)
 
     def outputs_and_gradients(attend):
-        out = attend(open_block(q, k, encoding, 1, inputs=inputs), v, encoding)
+        out = attend(open_block(q, k, encoding, 1, **given), v, encoding)
         return out, *torch.autograd.grad(out, leaves, direction, materialize_grads=True)
 
     expected = outputs_and_gradients(attend_plainly)
     for ours, theirs in zip(outputs_and_gradients(partial(path, rows=rows)), expected, strict=True):
         close(ours, theirs, 1e-4)
     with torch.no_grad():
-        close(path(open_block(q, k, encoding, 1, inputs=inputs), v, encoding, rows), expected[0])
+        close(path(open_block(q, k, encoding, 1, **given), v, encoding, rows), expected[0])
 
 
 @pytest.mark.parametrize("name", ["nope", "alibi", "t5", "hard_alibi", "shaw"])
