@@ -34,15 +34,19 @@ def target_of(method: type[Encoding]) -> type[Encoding]:
     return next((base for base in method.__mro__ if base in built_in), Encoding)
 
 
-@cache
 def combined(method: Any, trained: Any) -> Any:
     """A class with the method's hooks, whose `super()` reaches the trained encoding's."""
-    return method if issubclass(method, trained) else type(method.__name__, (method, trained), {})
+    return method if issubclass(method, trained) else _joined(method, trained)
+
+
+@cache
+def _joined(method: Any, trained: Any) -> Any:
+    return type(method.__name__, (method, trained), {})
 
 
 def _under_method(method: type[Encoding], length: int, trained: Encoding) -> Encoding:
     """It shares the trained parameters."""
-    kind = combined(method, type(trained))  # type: ignore[arg-type]
+    kind = combined(method, type(trained))
     twin = kind.__new__(kind)
     vars(twin).update(vars(trained))
     _hand_over(trained, twin, method, length)

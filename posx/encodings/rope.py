@@ -126,7 +126,8 @@ class ReRoPE(Encoding):
         )
 
     def far_product(self, block: Block) -> tuple[int, Tensor, Tensor]:
-        return self._cap(), *block.prepared[:2]
+        q, k, _ = block.prepared
+        return self._cap(), q, k
 
     def _cap(self) -> int:
         return (self.sizes.max_distance + 1) // 2

@@ -30,7 +30,13 @@ class Layer(Attention):
 
     def project(self, x: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """[B, T, D] -> q, k and v [B, H, T, d], and the normalised input."""
-        return self.split_heads(self.attention_norm(x), encoding.at_layer(self.layer), NewTokens())
+        return self._split_heads(self.attention_norm(x), encoding.at_layer(self.layer), NewTokens())
+
+    def attention(
+        self, own: Encoding, new: NewTokens, block_size: int | None
+    ) -> Callable[..., Tensor]:
+        """What `forward` calls on q, k and v. `posx show` passes others in its place."""
+        return partial(self._attend, own, new, block_size=block_size)
 
     def forward(  # type: ignore[override]
         self,
@@ -45,17 +51,17 @@ class Layer(Attention):
         mixes_tokens = self.canon is not None or own.overrides("before_sublayer")
         queries = None if mixes_tokens or own.overrides("replace_attention") else last
         if embeddings is None or mixes_tokens:
-            q, k, v, inputs = self.split_heads(self.attention_norm(x), own, new, queries)
+            q, k, v, inputs = self._split_heads(self.attention_norm(x), own, new, queries)
         else:
             # The same numbers, worked out once for each symbol and not for each token.
             tokens, symbols = cast(Tensor, new.tokens), self.attention_norm(embeddings)
             inputs = F.embedding(tokens, symbols)
-            q, k, v = self.as_heads(
+            q, k, v = self._as_heads(
                 F.embedding(tail(tokens, queries), self.query(symbols)),
                 F.embedding(tokens, self.key(symbols)),
                 F.embedding(tokens, self.value(symbols)),
             )
-        mixed = self.mix(q, k, v, inputs, attention, new)
+        mixed = self._mix(q, k, v, inputs, attention, new)
         del q, k, v, inputs  # which are most of a long example's memory
         if not mixes_tokens:
             # As a matrix of tokens, which spares each linear layer two reshapes each way.
@@ -63,7 +69,7 @@ class Layer(Attention):
             flat = flat + self.down(self.up(self.feed_forward_norm(flat)).relu_())
             return flat.view(len(x), -1, x.shape[-1])
         x = x + self.output(mixed)
-        hidden = self.before_sublayer(self.feed_forward_norm(x), own, new, "feed_forward")
+        hidden = self._before_sublayer(self.feed_forward_norm(x), own, new, "feed_forward")
         if self.ff_canon is None:
             hidden = self.up(hidden)
         else:
@@ -107,7 +113,7 @@ class Transformer(nn.Module):
             embeddings = self.embedding.weight
         for index, layer in enumerate(self.layers):
             own = self.encoding.at_layer(index)
-            attention = partial(layer.attend, own, new, block_size=block_size)
+            attention = layer.attention(own, new, block_size)
             # Nothing reads the final layer's output at earlier tokens.
             needed = last if index == len(self.layers) - 1 else None
             x = layer(x, attention, own, new, needed, None if index else embeddings)

@@ -4,6 +4,7 @@
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,14 @@ from posx.errors import InputError
 _NEWTON_STEPS = 10  # enough for float32, at a million keys
 
 
+def whole_block(q: Tensor, k: Tensor, layer: int, positions: Tensor | None, **others: Any) -> Block:
+    """The whole sequence, whose last tokens have the queries. `others` are fields of `Block`."""
+    length = k.shape[2]
+    ids = torch.arange(length, device=q.device) if positions is None else positions
+    queries, keys = slice(length - q.shape[2], length), slice(0, length)
+    return Block(layer, q, k, ids.reshape(-1, length), queries, keys, **others)
+
+
 def open_block(
     q: Tensor,
     k: Tensor,
@@ -21,18 +30,9 @@ def open_block(
     layer: int = 0,
     positions: Tensor | None = None,
     inputs: Tensor | None = None,
-    *,
-    v: Tensor | None = None,
-    tokens: Tensor | None = None,
-    sink: Tensor | None = None,
+    **others: Any,
 ) -> Block:
-    """The whole sequence as one block, after the encoding's once-a-layer hooks."""
-    length = k.shape[2]
-    if positions is None:
-        positions = torch.arange(length, device=q.device)
-    queries, keys = slice(length - q.shape[2], length), slice(0, length)
-    ids = positions.reshape(-1, length)
-    return opened(Block(layer, q, k, ids, queries, keys, inputs, None, v, tokens, sink), encoding)
+    return opened(whole_block(q, k, layer, positions, inputs=inputs, **others), encoding)
 
 
 def opened(block: Block, encoding: Encoding, turned: bool = False) -> Block:
