@@ -14,6 +14,8 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
+from scipy.stats import binomtest
+
 import posx
 from posx.config.identity import parent_of
 from posx.config.load import load_study
@@ -142,6 +144,20 @@ def seeds(name, *lengths):
     return _markdown(header, rows)
 
 
+def working_seeds(name, length):
+    """The seeds that get most examples right at this length, with Wilson's interval."""
+    rows, (panel,) = [], document(name).panels
+    for series in panel.series:
+        scores = series.scores("exact_match", int(length)).values()
+        working = sum(score > 0.5 for score in scores)
+        low, high = binomtest(working, len(scores)).proportion_ci(method="wilson")
+        share = [f"{working} of {len(scores)}", f"{low:.0%} to {high:.0%}"]
+        rows.append([series.label, number(fmean(scores)), *share])
+    return _markdown(
+        ["encoding", f"mean at {length}", "seeds above 0.5", "95% interval of that share"], rows
+    )
+
+
 def beside_theirs(name):
     series = final_series(name)
     rows = []
@@ -158,7 +174,9 @@ def _markdown(header, rows):
 
 
 def filled(page):
-    tables = {table.__name__: table for table in (means, by_task, seeds, beside_theirs)}
+    tables = {
+        table.__name__: table for table in (means, working_seeds, by_task, seeds, beside_theirs)
+    }
     return _BLOCK.sub(
         lambda match: match[1] + tables[match[2]](*match[3].split()) + match[4],
         page.read_text("utf-8"),
