@@ -30,6 +30,7 @@ from posx.jobs.progress import Event, Listener
 from posx.jobs.signals import StopFlag, stop_on_signals
 from posx.jobs.slots import Resources, describe_slots, make_slots
 from posx.jobs.slurm import queue
+from posx.model.pretrained.files import describe
 from posx.reports import refresh, select
 from posx.reports.data.rows import Row, requested_rows, verdict
 from posx.reports.data.settings import what_differs
@@ -46,7 +47,7 @@ _Result = TypeVar("_Result")
 def _read_study(
     config: ConfigSource, overrides: OverrideSource, results: Results, trust_code: bool
 ) -> Study:
-    return load_study(config, overrides, trust_code, run_finder(results, trust_code))
+    return load_study(config, overrides, trust_code, run_finder(results, trust_code), describe)
 
 
 @dataclass
@@ -100,7 +101,9 @@ def train(
         state.discard([folder])
     results.mark_latest(job.name)
     results.keep_report_settings(study.report)
-    if state.inspect(job, folder).state == "done":
+    if config.pretrained:
+        listener(Event("note", job.name, f"pretrained, so only scoring on {device}"))
+    elif state.inspect(job, folder).state == "done":
         listener(Event("note", job.name, "already trained; pass --force to train it again"))
     else:
         listener(Event("note", job.name, f"training on {device}"))

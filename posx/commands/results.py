@@ -146,10 +146,11 @@ def _view_of(
         return View(asked)
 
     from posx.config.load import load_study  # which imports torch
+    from posx.model.pretrained.files import describe
     from posx.store.runs import run_finder
 
     finder = run_finder(Results([*sources, out][0]), trust_code)
-    study = load_study(config, overrides, trust_code, finder)
+    study = load_study(config, overrides, trust_code, finder, describe)
     return View(asked, partial(_rows_of_study, study), study.report)
 
 

@@ -15,7 +15,6 @@ from posx.config.validation import under
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding
 from posx.encodings.methods import WINDOW, target_of
-from posx.encodings.positions import longest_input
 from posx.errors import InputError, OptionError, suggest
 from posx.options import parse_number
 from posx.tasks import TASKS
@@ -28,15 +27,18 @@ def with_eval(config: Config, data: Any, find_plugin: PluginFinder) -> Config:
     """The same run, with this as its `eval:` section."""
     settings = read_section("eval", data, config.recipe)
     task, trained = config.build_task(), config.longest_trained
-    positions = longest_input(config.encoding.options)
+    positions = config.longest_input
     if settings.lengths is None:
-        lengths = [trained * multiple for multiple in _DEFAULT_MULTIPLES]
+        multiples = _DEFAULT_MULTIPLES[: 3 if config.pretrained else None]
+        lengths = [trained * multiple for multiple in multiples]
         lengths = [length for length in lengths if length <= min(task.max_length, positions)]
     else:
         with under("eval.lengths"):
             lengths = sorted({trained, *parse_lengths(settings.lengths, trained)})
     for length in lengths or [trained]:
         check_length("eval.lengths", length, task, config.task.name)
+    if config.pretrained:
+        config.pretrained.check_length(lengths[-1], "eval.lengths")
     if lengths[-1] > positions:
         raise OptionError(
             "eval.lengths",

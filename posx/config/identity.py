@@ -56,6 +56,8 @@ def training_settings(settings: dict[str, Any], code: dict[str, Any]) -> dict[st
     if parent := parent_of(settings):
         kept["train"]["init_from"] = parent["run"]
     kept |= {kind: _without_paths(kept[kind]) for kind in ("encoding", "task")}
+    if card := settings.get("model", {}).get("pretrained"):  # known by its files, not their place
+        kept |= {"model": {}, "encoding": {**kept["encoding"], "weights": card["hash"][:12]}}
     if DATA_KEY in code:  # the data is known by its content
         kept["task"] = {**kept["task"], "path": None}
     return {**kept, "code": dict(code)}

@@ -62,6 +62,11 @@ def choose(
 
 
 def origin_of(parent: Config, child_encoding: Component) -> Origin:
+    if parent.pretrained:
+        problem = (
+            f"{parent.encoding_label} is a pretrained model, which posx scores but can't train"
+        )
+        raise OptionError(KEY, f"{problem}; start from a run that posx trained")
     summary = Parent(
         run=parent.name,
         encoding=parent.encoding.label,

@@ -23,6 +23,7 @@ def config_schema() -> Schema:
     sections |= {"slurm": _section(SlurmSettings), "report": _section(ReportSettings)}
     # Keys that take one value in place of a list, or more spellings than their types say.
     sections["train"]["properties"]["init_from"] = {"type": ["string", "object", "null"]}
+    sections["model"]["properties"]["pretrained"] = {"type": ["string", "object", "null"]}
     lists: list[tuple[str, str, Schema]] = [
         ("eval", "lengths", _LENGTH),
         ("eval", "extend", _TEXT),

@@ -23,6 +23,8 @@ from posx.config.init_from import Origin
 from posx.config.parse import COMPONENTS, Node, read_file, read_override
 from posx.config.plugins import RUN_RECORD, Plugin, describe_error, lies_in_a_run, plugin_line
 from posx.config.presets import expanded, find_config
+from posx.config.pretrained import KEY as PRETRAINED
+from posx.config.pretrained import ModelCard
 from posx.config.recipes import RECIPES
 from posx.config.resolve import ParentFinder, Resolvers, resolve
 from posx.config.run_config import Config, readable_name
@@ -33,6 +35,8 @@ from posx.options import parse_number
 
 # The stored runs that a label, the start of a name, or a run's own folder may mean.
 RunFinder = Callable[[str | Path], list[Config]]
+# Takes a folder, or a name on the hub.
+ModelFinder = Callable[[str | Path], ModelCard]
 ConfigSource = str | Path | Mapping[str, Any]
 # `key=value` as on the command line, or values by dotted key.
 OverrideSource = Iterable[str | tuple[str, Node]] | Mapping[str, Any] | None
@@ -73,6 +77,7 @@ def load_study(
     overrides: OverrideSource = None,
     trust_code: bool = False,
     find_runs: RunFinder = lambda *_: [],
+    find_model: ModelFinder | None = None,
 ) -> Study:
     """Validates every cell of the grid, and writes nothing."""
     config_path = None
@@ -90,10 +95,11 @@ def load_study(
         first = cells[0].plain()
         slurm = validate(SlurmSettings, "slurm", first.get("slurm"))
         report = validate(ReportSettings, "report", first["report"]) if "report" in first else None
-    resolver = CellResolver(config_path, trust_code, find_runs)
+    resolver = CellResolver(config_path, trust_code, find_runs, find_model and cache(find_model))
     configs = resolver.resolve_all(cells)
     _warn_of_unused(tree, cells, configs)
-    if any(cell.plain().get("recipe") is None for cell in cells):
+    trained = (cell for cell, config in zip(cells, configs, strict=True) if not config.pretrained)
+    if any(cell.plain().get("recipe") is None for cell in trained):
         _note_no_recipe(config_path and config_path.resolve())
     return Study(configs, slurm, report, tree, changes, resolver.resolve_all)
 
@@ -102,6 +108,7 @@ def override_eval(config: Config, overrides: OverrideSource, trust_code: bool = 
     """A trained run's config, with other scoring keys.
 
     `task.path` says where its data now is. Any other data there is scored in rows of its own.
+    `model.pretrained` names the folder in which its pretrained model now is.
     """
     tree, other_data = Node({}, "eval"), []
     for key, node in read_overrides(overrides):
@@ -113,6 +120,13 @@ def override_eval(config: Config, overrides: OverrideSource, trust_code: bool = 
                 config = there
             else:
                 other_data.append({"path": path})
+        elif key == PRETRAINED:
+            if card := config.pretrained:
+                place = {"name": _locate(node, key, str(node.value)), "revision": None}
+                model = config.model.model_copy(
+                    update={"pretrained": card.model_copy(update=place)}
+                )
+                config = replace(config, model=model)
         elif key == "eval" or key.startswith("eval."):
             tree = tree.assign(key, node)
         else:
@@ -152,6 +166,7 @@ class CellResolver:
     config_path: Path | None
     trust_code: bool
     find_runs: RunFinder = lambda *_: []
+    find_model: ModelFinder | None = None
     # So that every cell gets the same text, even if the file is being edited.
     _plugins: dict[Path, Plugin] = field(default_factory=dict)
 
@@ -232,9 +247,20 @@ class CellResolver:
         log.warning("%s started from %s, which is no longer there.", config.name, parent)
         return config
 
+    def _card(self, cell: Node, name: str) -> ModelCard:
+        if not self.find_model:
+            raise OptionError(PRETRAINED, "this command doesn't take it; use `posx sweep`")
+        path = _beside(cell, PRETRAINED, name).resolve()
+        if not path.is_dir() and (path.exists() or name.startswith((".", "/", "~"))):
+            raise OptionError(PRETRAINED, f"{path} is no folder; give the one with config.json")
+        try:
+            return self.find_model(path if path.is_dir() else name)
+        except InputError as error:
+            raise OptionError(PRETRAINED, str(error)) from error
+
     def _resolve(self, cell: Node, find_parent: ParentFinder) -> Config:
         locate = partial(_locate, cell, "task.path")
-        around = Resolvers(self.plugin_finder(cell), find_parent, locate)
+        around = Resolvers(self.plugin_finder(cell), find_parent, locate, partial(self._card, cell))
         with located_in(cell):
             try:
                 config = with_fingerprint(resolve(cell.without("slurm", "report").plain(), around))

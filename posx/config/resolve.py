@@ -10,6 +10,8 @@ from posx.config.components import Component, PluginFinder, fit_encoding, read_c
 from posx.config.data import check_unchanged
 from posx.config.evaluation import check_length, with_eval
 from posx.config.plugins import Plugin
+from posx.config.pretrained import KEY as PRETRAINED
+from posx.config.pretrained import ModelCard
 from posx.config.run_config import Config, Evaluation, backbone_parameters, build_task
 from posx.config.sections import (
     SECTION_KEYS,
@@ -21,11 +23,17 @@ from posx.config.sections import (
     read_section,
 )
 from posx.config.validation import under, validate
-from posx.encodings.base import Sizes
-from posx.errors import OptionError, printable, suggest, unwarned
+from posx.encodings.base import NO_OPTIONS, Encoding, Sizes
+from posx.encodings.rope import RoPE
+from posx.errors import OptionError, printable, suggest, unwarned, warn
 from posx.tasks.base import Task
+from posx.tasks.metrics import BITS_PER_BYTE
+from posx.tasks.text import Text
 
 __all__ = ["Config", "Resolvers", "check_unchanged", "resolve", "restore"]
+
+_UNSET = Evaluation([], 0, 0, [], [])
+_PRETRAINED_SCORED = 512  # bytes of text; a large model's pass is too slow to spend on 32
 
 # Takes what `train.init_from` says, and the child's seed, task and encoding.
 ParentFinder = Callable[[str, int, Component, Component], init_from.Origin]
@@ -38,6 +46,7 @@ class Resolvers:
     find_plugin: PluginFinder
     find_parent: ParentFinder | None = None
     locate_data: Callable[[str], str] = str
+    find_model: Callable[[str], ModelCard] | None = None
 
 
 def resolve(data: dict[str, Any], around: Resolvers) -> Config:
@@ -50,6 +59,14 @@ def resolve(data: dict[str, Any], around: Resolvers) -> Config:
     task = read_component("task", data.get("task", {}), around.find_plugin)
     if task.reads_data and getattr(task.options, "path", None):
         task = task.with_options(path=around.locate_data(task.options.path))
+    label = " ".join(printable(top.label or "").split()) or None
+    if model.pretrained:
+        _refuse_training_keys(data)
+        if top.seed:
+            warn("seed does nothing for a pretrained model; for other examples, set eval.seed")
+        config = _pretrained_run(model, train, "length" in _given(data, "train"), task, around)
+        config = replace(config, label=label, recipe=top.recipe or config.recipe)
+        return with_eval(config, data.get("eval"), around.find_plugin)
     encoding = read_component("encoding", data.get("encoding", {}), around.find_plugin)
     origin = None
     if isinstance(train.init_from, str):
@@ -72,9 +89,7 @@ def resolve(data: dict[str, Any], around: Resolvers) -> Config:
     )
     _check_size(model, train, built, encoding, sizes)
     train = train.model_copy(update={"min_length": _shortest_length(train, built, task.name)})
-    label = " ".join(printable(top.label or "").split()) or None
-    nothing = Evaluation([], 0, 0, [], [])
-    config = Config(encoding, task, label, top.seed, model, train, nothing, sizes, recipe)
+    config = Config(encoding, task, label, top.seed, model, train, _UNSET, sizes, recipe)
     if origin and origin.parent:
         init_from.check_fit(origin.parent, config)
         config = replace(config, parent_folder=origin.parent.folder)
@@ -87,6 +102,55 @@ def restore(
     """The inverse of `Config.to_dict`. It needs neither the run's data nor its parent."""
     with unwarned():
         return replace(resolve(settings, Resolvers(lambda key, _: plugins[key])), data=data)
+
+
+def _given(data: dict[str, Any], section: str) -> list[str]:
+    return [key for key, value in (data.get(section) or {}).items() if value is not None]
+
+
+def _refuse_training_keys(data: dict[str, Any]) -> None:
+    if data.get("encoding") not in (None, {"name": "pretrained"}):  # which is how a run stores it
+        problem = "a pretrained model has its own; remove this, or change that with eval.extend"
+        raise OptionError("encoding", problem)
+    keys = [f"{section}.{key}" for section in ("model", "train") for key in _given(data, section)]
+    keys += ["eval.every"] * (
+        isinstance(data.get("eval"), dict) and "every" in _given(data, "eval")
+    )
+    for key in keys:
+        if key not in (PRETRAINED, "train.length", "train.precision"):
+            raise OptionError(key, "posx scores a pretrained model as it is, so remove this")
+
+
+def _pretrained_run(
+    model: ModelSettings, train: TrainSettings, has_length: bool, task: Component, around: Resolvers
+) -> Config:
+    """A run of no steps, whose sizes are near enough to the model's for estimates and checks."""
+    card = model.pretrained
+    if not isinstance(card, ModelCard):
+        assert card and around.find_model
+        card = around.find_model(card)
+    if not (length := train.length if has_length else card.length):
+        raise OptionError("train.length", f"give the length that {card.label} was trained at")
+    card.check_length(length, "train.length")
+    is_text = issubclass(task.cls, Text) and task.cls.generate is Text.generate
+    if is_text and "scored" not in task.options.model_fields_set:
+        task = task.with_options(scored=min(_PRETRAINED_SCORED, length // 2))
+    with under("task"):
+        built = build_task(task, {})
+    if not is_text and (isinstance(built, Text) or BITS_PER_BYTE.key in built.report_metrics):
+        raise OptionError("task", "a pretrained model reads text only as {name: text, path: ...}")
+    check_length("train.length", length, built, task.name)
+    encoding = Component("pretrained", Encoding, NO_OPTIONS)
+    if card.rope:
+        encoding = replace(encoding, cls=RoPE, options=RoPE.Options.model_validate({}))
+    shape = card.model_dump(include={"layers", "width", "heads"})
+    model = model.model_copy(update={**shape, "ff_ratio": 4, "pretrained": card})
+    # Every run is scored in float32. In bf16, pythia-70m's log-probabilities move by 0.8.
+    precision = train.precision.replace("auto", "float32")
+    train = train.model_copy(update={"length": length, "steps": 0, "precision": precision})
+    last = length - 1
+    sizes = Sizes(card.width, card.heads, card.layers, length, last, last, built.separators)
+    return Config(encoding, task, None, 0, model, train, _UNSET, sizes, recipe=2)
 
 
 def _length_to_size_for(train: TrainSettings, encoding: Component) -> int:

@@ -17,10 +17,12 @@ from posx.config.identity import (
     training_settings,
 )
 from posx.config.plugins import Plugin
+from posx.config.pretrained import ModelCard
 from posx.config.sections import ModelSettings, Parent, TrainSettings
 from posx.config.validation import validate
 from posx.encodings.base import Encoding, Sizes
 from posx.encodings.methods import WINDOW, target_of
+from posx.encodings.positions import longest_input
 from posx.errors import OptionError
 from posx.tasks.base import Task
 from posx.tasks.metrics import METRICS
@@ -63,14 +65,15 @@ class Config:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, which are valid as a config."""
+        own = {"pretrained", "length", "precision"} if self.pretrained else None
         return {
             "recipe": self.recipe,
-            "encoding": self.encoding.to_dict("encoding"),
+            "encoding": {"name": "pretrained"} if own else self.encoding.to_dict("encoding"),
             "task": self.task.to_dict("task"),
             "label": self.label,
             "seed": self.seed,
-            "model": self.model.model_dump(),
-            "train": self.train.model_dump(),
+            "model": self.model.model_dump(include=own),
+            "train": self.train.model_dump(include=own),
             "eval": self.eval.to_dict(),
         }
 
@@ -102,12 +105,28 @@ class Config:
         return self.train.init_from if isinstance(self.train.init_from, Parent) else None
 
     @property
+    def pretrained(self) -> ModelCard | None:
+        return self.model.pretrained if isinstance(self.model.pretrained, ModelCard) else None
+
+    @property
+    def encoding_label(self) -> str:
+        return (self.pretrained or self.encoding).label
+
+    @property
+    def longest_input(self) -> int:
+        if self.pretrained and self.pretrained.has_position_table:
+            return self.pretrained.length or 0
+        return longest_input(self.encoding.options)
+
+    @property
     def longest_trained(self) -> int:
         """Over this run and all that it starts from. Only a longer test is extrapolation."""
         return max(self.train.length, self.parent.length if self.parent else 0)
 
     @property
     def parameter_count(self) -> int:
+        if self.pretrained:
+            return self.pretrained.parameters
         own = self.encoding.cls.parameter_count(self.encoding.options, self.sizes)
         return backbone_parameters(self.model, self.build_task()) + own
 
@@ -146,7 +165,7 @@ class Config:
         if methods := [name for name in self.eval.extend if not self._can_extend(name)]:
             tuned = f" as trained under {self.train.extend}" if self.train.extend else ""
             notes.append(
-                f"extend {', '.join(methods)} does not apply to {self.encoding.label}{tuned}"
+                f"extend {', '.join(methods)} does not apply to {self.encoding_label}{tuned}"
             )
         for options in self.eval.task:
             spelled = f"eval.task {describe_options(options)}"
@@ -168,6 +187,8 @@ class Config:
 
     def _can_extend(self, method: str) -> bool:
         encoding = self.encoding
+        if self.pretrained and not self.pretrained.rope:
+            return False
         if method == WINDOW and WINDOW not in encoding.cls.extensions:
             return not encoding.replaces_attention or encoding.outline(self.sizes).attends
         if self.train.extend:  # its encoding is stretched already, and has the parent's sizes

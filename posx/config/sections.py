@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from posx import limits
+from posx.config.pretrained import ModelCard
 from posx.config.recipes import RECIPES, over_recipe
 from posx.config.validation import validate
 from posx.errors import suggest
@@ -41,6 +42,7 @@ class ModelSettings(Options):
     canon: bool = False
     gate: bool = False
     sink: bool = False
+    pretrained: str | ModelCard | None = None  # as written, and then as found
 
 
 class Parent(Options):

@@ -78,6 +78,11 @@ def show(
         return show_order(folder)
     stored = results.find(subject, also=[*ENCODINGS, "order"])
     as_trained = stored_config(stored, trust_code)
+    if as_trained.pretrained:
+        raise InputError(
+            f"posx show looks inside posx's own models, and {as_trained.encoding_label} is "
+            "pretrained; for where it fails, use `posx eval --find-break`"
+        )
     config = override_eval(as_trained, changes)
     if config.eval.task != as_trained.eval.task:
         raise InputError("--set task.path: posx show needs the data that the run was trained on")

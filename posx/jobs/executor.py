@@ -22,7 +22,7 @@ from posx.store.folders import Results, RunFolder
 from posx.store.records import Score
 from posx.store.runs import open_run
 from posx.training.cost import example_operations, scoring_operations
-from posx.training.scoring import score
+from posx.training.scoring import Tally, score
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,11 @@ class Executor:
                 self._train(claims)
 
     def _train(self, claims: list[Claim]) -> None:
-        check_unchanged(claims[0].job.config, claims[0].job.config.longest_trained)
+        config = claims[0].job.config
+        if card := config.pretrained:
+            claims[0].adopt(card, training.provenance_of(config, self.device, self.threads))
+            return
+        check_unchanged(config, config.longest_trained)
         runs = [
             TrainingRun(claim, self.device, self.threads, self.listener, self.stop, len(claims))
             for claim in claims
@@ -121,11 +125,13 @@ class Executor:
             if examples < request.most_examples:
                 self.stop.check()
             done, text = before + examples * each, f"length {request.length}"
+            text += f" under {request.extend}" * bool(request.extend)
             self.listener(Event("scoring", record.name, text, done, sum(costs)))
 
+        seen: dict[ScoreRequest, Tally] = {}
         with devices.using_threads(self.threads):
             for index, request in enumerate(missing):
                 self.stop.check()
                 each = example_operations(job.config, request)
                 progress = partial(report, request, sum(costs[:index]), each)
-                claim.store(score(model, job.config, request, progress), aside)
+                claim.store(score(model, job.config, request, progress, seen), aside)

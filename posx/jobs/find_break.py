@@ -11,7 +11,8 @@ from posx.jobs.plan import Job
 from posx.reports.data.rows import Row, run_rows
 from posx.store.folders import RunFolder
 
-_FURTHEST = 256  # times the training length, unless the user names a length
+_FURTHEST, _FURTHEST_PRETRAINED = 256, 8  # times the training length, unless the user names one
+_MOST_BYTES_IN_A_TOKEN = 6  # on average over a text
 _CLOSE_ENOUGH = 1.03
 
 
@@ -45,8 +46,10 @@ def find_breaks(
     breaks = []
     for request in (request for request in job.requests if firsts[request.variant] is request):
         room = config.build_task(request.task).longest_in_data()
-        last = min(limit or _FURTHEST * config.longest_trained, room)
-        last = min(last, config.encoding.options.randomized or last)
+        if config.pretrained and config.task.reads_data:
+            room //= _MOST_BYTES_IN_A_TOKEN
+        furthest = (_FURTHEST_PRETRAINED if config.pretrained else _FURTHEST) * request.length
+        last = min(limit or furthest, room, config.longest_input)
         breaks.append(_search(partial(row_at, request), request.length, last))
     return breaks
 

@@ -94,7 +94,7 @@ def cut(stack: list[Job], parts: int) -> list[list[Job]]:
 
 def default_stack_size(job: Job, memory_bytes: int) -> int:
     each = sum(cost.training_bytes(job.config, stacked=True).values())
-    return max(1, min(_LARGEST_STACK, int(_MEMORY_SHARE * memory_bytes / each)))
+    return max(1, min(_LARGEST_STACK, int(_MEMORY_SHARE * memory_bytes / max(1, each))))
 
 
 def _is_noisy(job: Job) -> bool:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal
 
 from posx.config.plugins import describe_error
+from posx.config.pretrained import ModelCard
 from posx.errors import Diverged, FileError, PosxError, warn
 from posx.jobs.plan import Job
 from posx.store.files import Busy
@@ -58,6 +59,13 @@ class Claim:
 
     def begin(self, provenance: Provenance) -> None:
         self._writer.update(provenance=provenance)
+
+    def adopt(self, card: ModelCard, provenance: Provenance) -> None:
+        """A pretrained model is trained already, and its weights stay where they are."""
+        trained = Trained(
+            steps=0, seconds=0, validation_loss=None, weights=card.hash, parameters=card.parameters
+        )
+        self._writer.update(provenance=provenance, trained=trained)
 
     def save(self, trainer: Trainer, history: dict[str, Any]) -> None:
         tensors, notes = trainer.state_dict()

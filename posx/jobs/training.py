@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from posx import __version__, devices
+from posx.config.run_config import Config
 from posx.errors import Diverged, FileError, warn
 from posx.jobs.progress import Event, Listener
 from posx.jobs.signals import Interrupted, StopFlag
@@ -110,20 +111,7 @@ class TrainingRun:
 
     def _begin(self, device: torch.device, threads: int, stack: int) -> tuple[Trainer, Provenance]:
         config = self.claim.job.config
-        provenance = Provenance(
-            posx=__version__,
-            torch=str(torch.__version__),
-            python=platform.python_version(),
-            device=device.type,
-            hardware=devices.hardware_name(device),
-            threads=threads,
-            precision=devices.choose_precision(
-                config.train.precision, device, step_operations(config)
-            ),
-            tf32=torch.get_float32_matmul_precision() != "highest",
-            stack=stack,
-            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        )
+        provenance = provenance_of(config, device, threads, stack)
         self.claim.begin(provenance)
         trainer = Trainer(config, device, provenance.precision)
         if config.parent:
@@ -132,6 +120,21 @@ class TrainingRun:
             trained = parent.read_record().trained
             self.history["parent_weights"] = trained and trained.weights
         return trainer, provenance
+
+
+def provenance_of(config: Config, device: torch.device, threads: int, stack: int = 1) -> Provenance:
+    return Provenance(
+        posx=__version__,
+        torch=str(torch.__version__),
+        python=platform.python_version(),
+        device=device.type,
+        hardware=devices.hardware_name(device),
+        threads=threads,
+        precision=devices.choose_precision(config.train.precision, device, step_operations(config)),
+        tf32=torch.get_float32_matmul_precision() != "highest",
+        stack=stack,
+        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+    )
 
 
 def train_runs(runs: list[TrainingRun], stop: StopFlag) -> None:

@@ -8,23 +8,25 @@ from torch import Tensor
 
 from posx import devices
 from posx.config.resolve import Config
-from posx.encodings.positions import are_drawn, draw, longest_input
+from posx.encodings.positions import are_drawn, draw
 from posx.errors import InputError
 from posx.model.attention.cache import Cache
-from posx.model.transformer import Transformer
+from posx.model.pretrained.model import Model, PretrainedModel
 from posx.tasks.base import Task
 from posx.tasks.streams import Stream
 
 
-def predict(model: Transformer, config: Config, typed: str, count: int | None) -> dict[str, Any]:
+def predict(model: Model, config: Config, typed: str, count: int | None) -> dict[str, Any]:
     task = config.build_task()
+    if isinstance(model, PretrainedModel):
+        task = model.in_its_tokens(task)
     if not (symbols := task.read_typed(typed)):
         raise InputError("the input is empty; `posx sample` shows what examples look like")
     prompt, usual = task.as_prompt(symbols)
     count, options = usual if count is None else count, config.encoding.options
-    if not 0 < count <= longest_input(options) + 1 - len(prompt):
+    if not 0 < count <= config.longest_input + 1 - len(prompt):
         raise InputError(
-            f"ask for 1 token or more, and at most {longest_input(options):,} with the input"
+            f"ask for 1 token or more, and at most {config.longest_input:,} with the input"
         )
     length, positions = len(prompt) + count - 1, None
     if are_drawn(options, training=False):
@@ -45,15 +47,21 @@ def predict(model: Transformer, config: Config, typed: str, count: int | None) -
 
 @torch.inference_mode()
 def decode_greedily(
-    model: Transformer, prompt: list[int], count: int, positions: Tensor | None = None
+    model: Model, prompt: list[int], count: int, positions: Tensor | None = None
 ) -> tuple[list[int], list[float]]:
     """The next tokens, and the probability of each. `positions` [1, T] covers them too."""
-    device, cache = model.head.weight.device, Cache()
-    new, seen, steps = torch.tensor([prompt], device=device), 0, []
+    device, cache = next(model.parameters()).device, Cache()
+    new = first = torch.tensor([prompt], device=device)
+    steps: list[tuple[Tensor, Tensor]] = []
+    seen = 0
     for _ in range(count):
         ids = None if positions is None else positions[:, seen : seen + new.shape[1]].to(device)
         seen += new.shape[1]
-        probability, new = model(new, positions=ids, last=1, cache=cache).softmax(-1).max(-1)
+        if isinstance(model, PretrainedModel):  # which takes no cache of posx's
+            logits = model(torch.cat([first, *(token for token, _ in steps)], dim=1), last=1)
+        else:
+            logits = model(new, positions=ids, last=1, cache=cache)
+        probability, new = logits.softmax(-1).max(-1)
         steps.append((new, probability))
     tokens, probabilities = (
         torch.cat(part).nan_to_num().flatten().tolist() for part in zip(*steps, strict=True)

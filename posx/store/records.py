@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from posx.config.identity import ScoreRequest
 from posx.tasks.metrics import METRICS, NATS_PER_BIT, USUAL_METRICS
 
-# Format 2 only adds keys, so a default here says what a file of format 1 meant.
-FORMAT_VERSION = 2
+# Formats 2 and 3 only add keys and values, so a default here says what an earlier file meant.
+FORMAT_VERSION = 3
 
 
 class _Record(BaseModel):
@@ -59,7 +59,7 @@ class Provenance(_Record):
 class Trained(_Record):
     steps: int
     seconds: float
-    validation_loss: float
+    validation_loss: float | None  # None for a pretrained model
     weights: str | None = None  # their checksum
     parameters: int | None = None
     cpu_seconds: float | None = None  # the steps' processor time, summed over threads

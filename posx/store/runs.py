@@ -14,7 +14,7 @@ from posx.config.resolve import Config, restore
 from posx.errors import FileError, OptionError
 from posx.model.build import new_model
 from posx.model.generate import predict
-from posx.model.transformer import Transformer
+from posx.model.pretrained.model import Model, PretrainedModel
 from posx.store import files, tensors
 from posx.store.folders import Results, RunFolder
 from posx.store.records import RunRecord
@@ -27,7 +27,7 @@ class Run:
     path: Path
     name: str
     config: Config
-    model: Transformer
+    model: Model
 
     def predict(self, text: str, count: int | None = None) -> dict[str, Any]:
         """Its `answer` to symbols of its task, such as "7 3 5 9", and the `expected` one."""
@@ -85,6 +85,10 @@ def read_weights(folder: RunFolder) -> tensors.Tensors:
 
 
 def open_run(folder: RunFolder, config: Config, device: torch.device) -> Run:
+    if card := config.pretrained:
+        dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
+        loaded = PretrainedModel(card, config.build_task(), dtype)
+        return Run(folder.path, folder.read_record().name, config, loaded.to(device).eval())
     weights, model = read_weights(folder), new_model(config)
     try:
         model.load_state_dict(weights)

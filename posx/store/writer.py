@@ -15,6 +15,7 @@ from posx.store import files, tensors
 from posx.store.files import holding
 from posx.store.folders import RunFolder, plugin_paths
 from posx.store.records import FORMAT_VERSION, RunRecord, Score
+from posx.tasks.metrics import EXACT_MATCH
 
 
 @contextmanager
@@ -33,15 +34,18 @@ class RunWriter:
         """The folder appears whole, or not at all."""
         draft = files.temporary_beside(self.path)
         encoding, task = config.encoding, config.build_task()
+        metrics = list(task.report_metrics)
+        if config.pretrained:  # which has to guess the task's format, so few answers are whole
+            metrics.sort(key=lambda key: key == EXACT_MATCH.key)
         record = RunRecord(
             format_version=FORMAT_VERSION,
             name=config.name,
             settings=config.to_dict(),
             code=config.code,
-            encoding_label=config.encoding.label,
+            encoding_label=config.encoding_label,
             task_label=config.task.label,
             note="; ".join(filter(None, (m.cls.note for m in (encoding, *encoding.parts)))),
-            metrics=list(task.report_metrics),
+            metrics=metrics,
             data=task.describe_data() if config.data else None,
         )
         try:

@@ -41,9 +41,12 @@ class Text(Task):
         named = (getattr(self.options, split, None) for split in ("validation", "test"))
         return open_corpus(self.options.path, *named)
 
+    def ends(self, random: Stream) -> list[int]:
+        """The end is drawn, and not the start, so that a longer example only adds context."""
+        return random.integers(len(self.corpus.span(random.split)), 1)[:, 0].tolist()
+
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
-        # The end is drawn, and not the start, so that a longer example only adds context.
-        ends = random.integers(len(self.corpus.span(random.split)), 1)[:, 0].tolist()
+        ends = self.ends(random)
         joined = b"".join(self.corpus.window(random.split, end, length + 1) for end in ends)
         windows = np.frombuffer(joined, np.uint8).astype(np.int64).reshape(len(ends), -1)
         return windows[:, :-1], windows[:, 1:]

@@ -87,6 +87,8 @@ def core_seconds(
 
 def default_threads(config: Config, cores: int) -> int:
     """One for a tiny model on any machine, so that train, sweep and Slurm give the same weights."""
+    if config.pretrained:
+        return cores
     work = config.train.batch_size * config.train.length * config.model.width**2
     return max(1, min(cores, work // _WORK_PER_THREAD))
 
@@ -100,6 +102,8 @@ def peak_bytes(config: Config, requests: Iterable[ScoreRequest]) -> int:
 
 def training_bytes(config: Config, stacked: bool = False) -> dict[str, int]:
     """By the keys that would lower each part."""
+    if config.pretrained:
+        return {}
     model, train, encoding = config.model, config.train, config.encoding
     tokens, vocab = train.batch_size * train.length, config.build_task().vocab_size
     # Weights, gradients, the optimiser's state and work, any average, and a checkpoint's copies.
@@ -125,6 +129,14 @@ def scoring_bytes(config: Config, requests: Iterable[ScoreRequest]) -> dict[str,
     """For one example of the longest test, by the keys that would lower each part."""
     model, vocab = config.model, config.build_task().vocab_size
     length = max((request.length for request in requests), default=config.train.length)
+    if config.pretrained:
+        size = 2 if config.train.precision == "bf16" else _FLOAT
+        # Its files stay mapped beside the weights, and transformers itself is as large as torch.
+        weights = (size + 2) * config.parameter_count + PROCESS_BYTES
+        return {
+            "the model's size, or train.precision to bf16": weights,
+            "eval.lengths": size * length * model.width * 24,
+        }
     per_token = model.width * (10 + model.ff_ratio) + vocab
     return {
         "model.width or model.layers": _FLOAT * 3 * config.parameter_count,

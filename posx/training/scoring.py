@@ -19,9 +19,8 @@ from posx.errors import PosxError
 from posx.model.attention.context import attention_context
 from posx.model.build import seeded
 from posx.model.pretrained.attention import WithEncoding, own_encoding
-from posx.model.pretrained.model import PretrainedModel
+from posx.model.pretrained.model import Model, PretrainedModel
 from posx.model.pretrained.tokens import TokenizedText
-from posx.model.transformer import Transformer
 from posx.store.records import Score
 from posx.tasks import checked
 from posx.tasks.base import UNSCORED, Task
@@ -31,7 +30,6 @@ from posx.training.batches import Batch, Split, held_out_batch, testing
 
 # Takes tokens [B, T], with the keywords `positions` and `last`, and gives logits [B, last, vocab].
 Forward = Callable[..., Tensor]
-Model = Transformer | PretrainedModel
 _HOPELESS = 1e-3
 Progress = Callable[[float], None]  # gets the number of examples done so far
 
@@ -207,6 +205,8 @@ def mean_baseline_loss(task: Task, length: int, found: Tally) -> float | None:
 def rounds(config: Config, request: ScoreRequest) -> list[range]:
     """The examples of a test. It ends after any round in which the run has collapsed."""
     most = request.most_examples
+    if config.pretrained and request.examples == "auto":
+        return [range(_TEST_AT_LEAST)]
     comparable = config.build_task(request.task).fixed_targets  # only on the very same targets
     if request.examples != "auto" or request.length <= config.longest_trained or comparable:
         return [range(most)]
@@ -243,8 +243,7 @@ def score(
     found = Tally()
     for examples in rounds(config, request):
         found += test.measure(model, examples, progress)
-        judged = task.report_metrics[0] == EXACT_MATCH.key and isinstance(plain, Transformer)
-        if found.collapsed and judged:
+        if found.collapsed and task.report_metrics[0] == EXACT_MATCH.key:
             break
     details: dict[str, Any] = {}
     if task.fixed_targets and found.finite:

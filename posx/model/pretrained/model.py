@@ -11,12 +11,15 @@ from posx.errors import InputError
 from posx.model.attention import context
 from posx.model.pretrained import files
 from posx.model.pretrained.tokens import TokenizedText, words
+from posx.model.transformer import Transformer
 from posx.tasks.base import Task
 from posx.tasks.text import Text
 
 
 class PretrainedModel(nn.Module):
     """Runs transformers' model as it is. For a task of symbols, it chooses among those only."""
+
+    symbols: Tensor | None  # the model's token for each of the task's
 
     def __init__(self, card: ModelCard, task: Task, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -25,9 +28,9 @@ class PretrainedModel(nn.Module):
         bos = self.tokenizer.bos_token_id
         # It counts towards the length, so that 1x is what the model was trained at.
         self.prefix = [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []
-        self.symbols: Tensor | None = None
+        self.register_buffer("symbols", None)
         if not isinstance(task, Text):
-            self.symbols = nn.Buffer(torch.tensor(words(self.tokenizer, task.vocab_size)))
+            self.symbols = torch.tensor(words(self.tokenizer, task.vocab_size))
             self.network.set_output_embeddings(_head_for(self.network, self.symbols))
         from transformers.modeling_layers import GradientCheckpointingLayer as Layer
 
@@ -57,6 +60,9 @@ class PretrainedModel(nn.Module):
         if "logits_to_keep" in inspect.signature(self.network.forward).parameters:
             more["logits_to_keep"] = last  # all of a long input's would take gigabytes
         return self.network(input_ids=ids, use_cache=False, **more).logits[:, -last:].float()
+
+
+Model = Transformer | PretrainedModel  # what a run holds
 
 
 def _head_for(network: Any, ids: Tensor) -> nn.Linear:

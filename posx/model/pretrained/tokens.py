@@ -15,6 +15,7 @@ from posx.tasks.streams import Integers, Stream
 from posx.tasks.text import Text
 
 _PIECE = 2**16  # bytes that are tokenized at a time
+_CONTINUATION = 16  # tokens, for `posx predict`
 _WORD = re.compile("[Ġ▁][a-z]{5,}")  # after a space, as byte-level BPE and SentencePiece spell it
 
 
@@ -60,7 +61,7 @@ class TokenizedText(Task):
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         tokens, targets = blank_examples(random.count, length, 0)
-        for row, end in enumerate(self._ends(random)):
+        for row, end in enumerate(self.text.ends(random)):
             scored = len(self._targets(random.split, end)[0])
             if scored > length:
                 raise InputError(f"the targets take more than {length} tokens; lower task.scored")
@@ -71,7 +72,7 @@ class TokenizedText(Task):
     def scored_bytes(self, random: Stream) -> list[Integers]:
         """For each example of `generate`, the byte before its targets and then their own bytes."""
         found = []
-        for end in self._ends(random):
+        for end in self.text.ends(random):
             first, last = self._targets(random.split, end)[1]
             spelled = self.text.corpus.window(random.split, last, last - first + 1)
             found.append(np.frombuffer(spelled, np.uint8).astype(np.int64))
@@ -84,13 +85,10 @@ class TokenizedText(Task):
         return self._exact.encode(text).ids
 
     def as_prompt(self, typed: list[int]) -> tuple[list[int], int]:
-        return self.text.as_prompt(typed)
+        return typed, _CONTINUATION
 
     def spell_tokens(self, tokens: list[int]) -> str:
         return self._exact.decode(tokens, skip_special_tokens=False)
-
-    def _ends(self, random: Stream) -> list[int]:
-        return random.integers(len(self.text.corpus.span(random.split)), 1)[:, 0].tolist()
 
     def _targets(self, split: str, end: int) -> tuple[Integers, tuple[int, int]]:
         """The tokens, at least one, and the offsets in the split of their first and last edge."""
