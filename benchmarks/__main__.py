@@ -3,10 +3,11 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks import commands, layer, peer, recipes, scoring, solving, stacks, steps
+from benchmarks import commands, layer, peer, pretrained, recipes, scoring, solving, stacks, steps
 from posx import devices
 
 PARTS = "step profile stacks scoring memory predict decode layer commands solve sweep demo".split()
+PARTS += ["pretrained"]  # which downloads a model
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -45,6 +46,9 @@ if "decode" in arguments.only:
     layer.decode(device)
 if "layer" in arguments.only:
     layer.real_size(device)
+if "pretrained" in arguments.only:
+    pretrained.speed(device, cores)
+    pretrained.memory(device)
 if "commands" in arguments.only:
     commands.run()
 if "solve" in arguments.only:

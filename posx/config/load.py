@@ -248,8 +248,7 @@ class CellResolver:
         return config
 
     def _card(self, cell: Node, name: str) -> ModelCard:
-        if not self.find_model:
-            raise OptionError(PRETRAINED, "this command doesn't take it; use `posx sweep`")
+        assert self.find_model
         path = _beside(cell, PRETRAINED, name).resolve()
         if not path.is_dir() and (path.exists() or name.startswith((".", "/", "~"))):
             raise OptionError(PRETRAINED, f"{path} is no folder; give the one with config.json")
@@ -260,7 +259,8 @@ class CellResolver:
 
     def _resolve(self, cell: Node, find_parent: ParentFinder) -> Config:
         locate = partial(_locate, cell, "task.path")
-        around = Resolvers(self.plugin_finder(cell), find_parent, locate, partial(self._card, cell))
+        find_model = partial(self._card, cell) if self.find_model else None
+        around = Resolvers(self.plugin_finder(cell), find_parent, locate, find_model)
         with located_in(cell):
             try:
                 config = with_fingerprint(resolve(cell.without("slurm", "report").plain(), around))

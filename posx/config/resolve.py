@@ -61,6 +61,8 @@ def resolve(data: dict[str, Any], around: Resolvers) -> Config:
         task = task.with_options(path=around.locate_data(task.options.path))
     label = " ".join(printable(top.label or "").split()) or None
     if model.pretrained:
+        if isinstance(model.pretrained, str) and not around.find_model:
+            raise OptionError(PRETRAINED, "this command doesn't take it; use `posx sweep`")
         _refuse_training_keys(data)
         if top.seed:
             warn("seed does nothing for a pretrained model; for other examples, set eval.seed")

@@ -138,8 +138,8 @@ def test_find_break_and_predict(saved, cli):
     ids = torch.tensor([tokenizer("def parse(")["input_ids"]])
     theirs = model.generate(ids, max_new_tokens=5, do_sample=False)[0, -5:]
     assert run.predict("def parse(", 5)["answer"] == tokenizer.decode(theirs)
-    posx.train(config(folder, "copy"), device="cpu")
-    assert cli("predict", "7 3 5", "--json").json["expected"] == "7 3 5"
+    path = posx.train(config(folder, "copy"), device="cpu").path[0]
+    assert cli("predict", path, "7 3 5", "--json").json["expected"] == "7 3 5"
 
 
 def test_the_training_length_and_the_precision_can_be_set(saved):

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from posx.config.identity import across_seeds, canonical, parent_of, spell
@@ -112,14 +113,18 @@ def _compared_within(scope: str, settings: Settings) -> str:
 
 def what_differs(runs: Sequence[tuple[str, str]]) -> list[str]:
     """For each run's settings and code, as JSON: what its name leaves unsaid among these runs."""
-    several, texts = [named(*run) for run in runs], []
-    for (stored, _), settings, keys in zip(
-        runs, several, distinguishing_keys(several), strict=True
-    ):
-        if parent := parent_of(parsed(stored)):
-            settings["train.init_from"] = parent["run"]
-        label = plain(parsed(stored).get("label") or "")
-        texts.append(", ".join(filter(None, [label, *(spell_setting(settings, k) for k in keys)])))
+    cards = [parsed(stored).get("model", {}).get("pretrained") for stored, _ in runs]
+    texts = [""] * len(runs)
+    for pretrained in (False, True):  # which have hardly a setting in common
+        kind = [index for index, card in enumerate(cards) if bool(card) == pretrained]
+        several = [named(*runs[index]) for index in kind]
+        for index, settings, keys in zip(kind, several, distinguishing_keys(several), strict=True):
+            stored = parsed(runs[index][0])
+            if parent := parent_of(stored):
+                settings["train.init_from"] = parent["run"]
+            label = stored.get("label") or (Path(cards[index]["name"]).name if pretrained else "")
+            changes = (spell_setting(settings, key) for key in keys if key != "encoding.weights")
+            texts[index] = ", ".join(filter(None, [plain(label), *changes]))
     return texts
 
 
