@@ -3,11 +3,22 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks import commands, layer, peer, pretrained, recipes, scoring, solving, stacks, steps
+from benchmarks import (
+    commands,
+    layer,
+    peer,
+    pretrained,
+    recipes,
+    recurrence,
+    scoring,
+    solving,
+    stacks,
+    steps,
+)
 from posx import devices
 
 PARTS = "step profile stacks scoring memory predict decode layer commands solve sweep demo".split()
-PARTS += ["pretrained"]  # which downloads a model
+PARTS += ["recurrence", "pretrained"]  # the last downloads a model
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -46,6 +57,8 @@ if "decode" in arguments.only:
     layer.decode(device)
 if "layer" in arguments.only:
     layer.real_size(device)
+if "recurrence" in arguments.only:
+    recurrence.run(device)
 if "pretrained" in arguments.only:
     pretrained.speed(device, cores)
     pretrained.memory(device)

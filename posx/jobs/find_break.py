@@ -57,7 +57,7 @@ def find_breaks(
 def _search(row_at: Callable[[int], Row], first: int, last: int) -> dict[str, Any]:
     start = row_at(first)
     key = start.metric.key
-    metric = start.metric.beside(getattr(start, key) or 0, start.pretrained)
+    metric = start.level(start.metric, getattr(start, key) or 0)
 
     def holds(length: int) -> bool:
         score = getattr(row_at(length), key)

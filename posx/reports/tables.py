@@ -119,16 +119,17 @@ def score_table(panel: Panel, score: str, baseline: str | None = None) -> Table:
         rows.append(_score_row(series, panel, score, pairs.get(series)) + own)
         if series.solved_seeds and series.unsolved_seeds:
             rows.append(_score_row(series.only_solved(), panel, score) + own)
+    trailing = [*["solved"] * (not panel.pretrained), "reach", *sizes]
     for label, *levels in chance_rows(panel, score):
-        rows.append([label, *levels, *[Cell("")] * (2 + len(sizes))])
-    header = ["encoding", *length_headers(panel), "solved", "reach", *sizes]
+        rows.append([label, *levels, *[Cell("")] * len(trailing)])
+    header = ["encoding", *length_headers(panel), *trailing]
     remarks = notes.under_table(panel)
     if "ops" in sizes:
         remarks.append(OPERATIONS)
     if baseline and pairs:
         remarks.append(f'"better" or "worse" than {baseline} is said only where the seeds tell.')
         remarks += _pairing_notes(list(pairs.items()), baseline, _LABEL)
-    return Table(f"{panel.title}: {METRICS[score].title}", header, rows, remarks, 2 + len(sizes))
+    return Table(f"{panel.title}: {METRICS[score].title}", header, rows, remarks, len(trailing))
 
 
 def size_columns(panel: Panel) -> dict[str, dict[Series, str]]:
@@ -332,7 +333,7 @@ def _score_row(
     return [
         Cell(series.label + unsolved_flag(series)),
         *cells,
-        Cell(series.solved_count),
+        *[Cell(series.solved_count)] * (not panel.pretrained),
         Cell(series.reach_text(score)),
     ]
 

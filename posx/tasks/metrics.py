@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 NATS_PER_BIT = math.log(2)
+_ABOVE_CHANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,15 @@ class Metric:
     def gain(self, score: float, over: float) -> float:
         return score - over if self.higher_is_better else over - score
 
-    def beside(self, at_training_length: float, pretrained: bool = False) -> "Metric":
+    def beside(self, at_training_length: float, chance: float | None = None) -> "Metric":
         """With the level that a longer test must keep to.
 
-        A pretrained model never learned the task, so it must keep a share of its own score.
+        `chance` is for a pretrained model, which never learned the task. If it is well above that
+        at the training length, it must keep a share of its own score.
         """
         if self.learned_at is None:
             return replace(self, learned_at=at_training_length + self.margin)
-        if pretrained and at_training_length:
+        if chance is not None and at_training_length >= chance + _ABOVE_CHANCE:
             return replace(self, learned_at=self.learned_at * at_training_length)
         return self
 

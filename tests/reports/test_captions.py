@@ -214,9 +214,12 @@ def test_a_pretrained_model_is_measured_against_itself_and_never_unsolved():
     rows = [edited(row, changes, **columns) for row in made_up_rows([0.6, 0.55, 0.5])]
     document = Document(rows)
     text = markdown.render(document)
-    assert "pretrained at 64" in text and "| pythia | 0.600 | 0.550 | 0.500 | - | 128 |" in text
+    assert "pretrained at 64" in text and "| pythia | 0.600 | 0.550 | 0.500 | 128 |" in text
     assert not any(word in text for word in ("†", "is solved", "seconds", "=off", "One seed"))
     assert verdict(rows) is merge(rows)[0].solved is None
+    assert "olved" not in text + latex.render(document)
+    guessing = [row.model_copy(update={"chance": 0.55, "exact_chance": 0.55}) for row in rows]
+    assert "| pythia | 0.600 | 0.550 | 0.500 | - |" in markdown.render(Document(guessing))
 
 
 @pytest.mark.slow

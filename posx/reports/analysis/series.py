@@ -164,7 +164,7 @@ class Series:
         start = self._whole_means(score).get(first.train_length)
         # A model that has learned nothing keeps its loss at any length, so it gets no level.
         learned = first.pretrained or len(self.solved_seeds) > len(self.unsolved_seeds)
-        return metric.beside(start, first.pretrained) if learned and start is not None else metric
+        return first.level(metric, start) if learned and start is not None else metric
 
     def reach(self, score: str) -> int | None:
         return reach(self._whole_means(score), self.rows[0].train_length, self.level(score))
@@ -229,8 +229,11 @@ class Panel:
 
     @property
     def title(self) -> str:
-        pretrained = all(series.rows[0].pretrained for series in self.series)
-        return f"{self.task}, {'pre' * pretrained}trained at {self.train_length}"
+        return f"{self.task}, {'pre' * self.pretrained}trained at {self.train_length}"
+
+    @property
+    def pretrained(self) -> bool:
+        return all(series.rows[0].pretrained for series in self.series)
 
     @property
     def tests(self) -> list[Variant]:

@@ -112,6 +112,11 @@ class Row(BaseModel):
         model = parsed(self.settings).get("model")
         return isinstance(model, dict) and bool(model.get("pretrained"))
 
+    def level(self, metric: Metric, at_training_length: float) -> Metric:
+        """The metric, with what this row's run must keep to at a longer length."""
+        chance = (getattr(self, metric.chance_key) or 0) if self.pretrained else None
+        return metric.beside(at_training_length, chance)
+
     @property
     def recipe(self) -> int:
         return recipe_of(parsed(self.settings))

@@ -113,7 +113,7 @@ def _compared_within(scope: str, settings: Settings) -> str:
 
 def what_differs(runs: Sequence[tuple[str, str]]) -> list[str]:
     """For each run's settings and code, as JSON: what its name leaves unsaid among these runs."""
-    cards = [parsed(stored).get("model", {}).get("pretrained") for stored, _ in runs]
+    cards = [parsed(stored).get("model", {}).get("pretrained") or {} for stored, _ in runs]
     texts = [""] * len(runs)
     for pretrained in (False, True):  # which have hardly a setting in common
         kind = [index for index, card in enumerate(cards) if bool(card) == pretrained]
@@ -122,7 +122,7 @@ def what_differs(runs: Sequence[tuple[str, str]]) -> list[str]:
             stored = parsed(runs[index][0])
             if parent := parent_of(stored):
                 settings["train.init_from"] = parent["run"]
-            label = stored.get("label") or (Path(cards[index]["name"]).name if pretrained else "")
+            label = stored.get("label") or Path(cards[index].get("name", "")).name
             changes = (spell_setting(settings, key) for key in keys if key != "encoding.weights")
             texts[index] = ", ".join(filter(None, [plain(label), *changes]))
     return texts

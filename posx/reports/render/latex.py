@@ -138,7 +138,7 @@ def _paper_tables(
     panel: Panel, baseline: str | None
 ) -> Iterator[tuple[str, str, list[list[str]], list[str]]]:
     """The end of its file's name, its caption, its header and its body."""
-    training = "pretraining" if all(row.pretrained for row in panel.rows) else "training"
+    training = "pretraining" if panel.pretrained else "training"
     where = escape(f"on {panel.task}, after {training} at length {panel.train_length}")
     for score in panel.metrics:
         name = escape(METRICS[score].title.capitalize())
@@ -171,19 +171,20 @@ def _header(panel: Panel, more: list[str]) -> list[list[str]]:
 
 def _scores(panel: Panel, score: str) -> tuple[list[list[str]], list[str]]:
     best = {length: leaders(panel, score, length) for length in panel.lengths}
-    body, sizes = [], tables.size_columns(panel)
+    solved = {} if panel.pretrained else {"solved": {s: s.solved_count for s in panel.series}}
+    body, columns = [], solved | tables.size_columns(panel)
     for series in panel.series:
         cells = [_score(series, score, length, series in best[length]) for length in panel.lengths]
         name = escape(series.paper_label + tables.unsolved_flag(series))
-        more = [series.solved_count, *(column[series] for column in sizes.values())]
+        more = [column[series] for column in columns.values()]
         body.append(_line([name, *cells, *(_entry(Cell(text)) for text in more)]))
     if chance := tables.chance_rows(panel, score):
         body.append(r"\midrule")
     pad = r"\phantom{$_{\pm.00}$}" * any(len(series.seeds) > 1 for series in panel.series)
     for label, *levels in chance:
         cells = [_entry(cell) + pad for cell in levels]
-        body.append(_line([_capitalised(label.text), *cells, *[""] * (1 + len(sizes))]))
-    return _header(panel, ["solved", *sizes]), body
+        body.append(_line([_capitalised(label.text), *cells, *[""] * len(columns)]))
+    return _header(panel, list(columns)), body
 
 
 def _score(series: Series, score: str, length: int, bold: bool) -> str:
@@ -199,7 +200,7 @@ def _score(series: Series, score: str, length: int, bold: bool) -> str:
 def _reading(panel: Panel) -> str:
     counts = sorted({len(series.seeds) for series in panel.series})
     if counts == [1]:
-        lines = ["Each entry is from one seed."] * (not all(row.pretrained for row in panel.rows))
+        lines = ["Each entry is from one seed."] * (not panel.pretrained)
     else:
         seeds = f"{counts[0]} to " * (len(counts) > 1) + counted(counts[-1], "seed")
         lines = [
