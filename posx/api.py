@@ -150,9 +150,8 @@ def report(
 
     asked: dict[str, Any] = {"where": _several(where), "best": best, "baseline": baseline, "x": x}
     asked |= {"metrics": _several(metrics), "intervals": intervals, "tensorboard": tensorboard}
-    paths = [Path(source) for source in sources]
-    document = results.report(paths, Path(out), asked, config, overrides, trust_code, figures)
-    return pd.DataFrame(document.summary())
+    view = results.view_of(sources, Path(out), asked, config, overrides, trust_code)
+    return pd.DataFrame(results.report(view, figures).summary())
 
 
 def figures(
@@ -171,8 +170,10 @@ def figures(
     from posx.commands import results
 
     asked = {"where": _several(where), "best": best, "x": x, "intervals": intervals}
-    paths, asked["metrics"] = [Path(source) for source in sources], _several(metrics)
-    return results.figures(paths, Path(out), asked, config, overrides, trust_code)
+    asked["metrics"] = _several(metrics)
+    return results.figures(
+        results.view_of(sources, Path(out), asked, config, overrides, trust_code)
+    )
 
 
 def runs(where: Words = (), *, out: str | Path = "results") -> DataFrame:

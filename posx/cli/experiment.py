@@ -1,7 +1,6 @@
 """posx train, eval and sweep."""
 
 from collections import Counter
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
@@ -233,13 +232,8 @@ def _finish(outcome: "Outcome", json: bool, full: bool, breaks: bool = False) ->
         terminal.show_breaks(outcome.breaks, stdout_console())
     else:
         terminal.show(outcome.document(), stdout_console(), full=full)
-    for results in outcome.reported:
-        say(f"Wrote {_written(results.path)}")
+    for paths in outcome.written.values():
+        say(f"Wrote {', '.join(str(p) for p in paths if p.suffix in ('.csv', '.md', '.html'))}")
     if outcome.failures:
         say(f"{len(outcome.failures)} failed: {', '.join(outcome.failures)}")
         raise Exit(1)
-
-
-def _written(out: Path) -> str:
-    names = [name for name in ("results.csv", "report.md", "report.html") if (out / name).exists()]
-    return ", ".join(str(out / name) for name in names)

@@ -56,17 +56,16 @@ def report(
 ) -> None:
     """Make tables and figures from stored scores. Prints one format, and writes all."""
     from posx.commands import results
-    from posx.reports import FORMATS, has_figures
+    from posx.reports.build import FORMATS, has_figures
     from posx.reports.render import terminal
 
     format_name = format_name and format_name.lower()
     if format_name and format_name not in FORMATS:
         raise InputError(f"--format {format_name}: {suggest(format_name, FORMATS)}")
-    look = {"where": where, "best": best, "baseline": baseline, "metrics": metrics, "x": x}
-    asked = {**look, "intervals": intervals, "tensorboard": tensorboard}
-    document = results.report(
-        sources or [], out, asked, config, settings, trust_code, with_figures=not tables_only
-    )
+    asked: dict[str, Any] = {"where": where, "best": best, "baseline": baseline, "x": x}
+    asked |= {"metrics": metrics, "intervals": intervals, "tensorboard": tensorboard}
+    view = results.view_of(sources or [], out, asked, config, settings, trust_code)
+    document = results.report(view, with_figures=not tables_only)
     if json:
         print_json([vars(row) for row in document.rows])
     elif format_name:
@@ -98,7 +97,8 @@ def runs(
         shown = [text.rjust(width) for text, width in zip(numbers, widths[2:], strict=True)]
         print("  ".join([name.ljust(widths[0]), state.ljust(widths[1]), *shown, remark]).rstrip())
     scored = [entry["metric"].replace("_", " ") for entry in entries if entry["metric"]]
-    say(f"The score is {' or '.join(dict.fromkeys(scored))} at the training length; † is unsolved.")
+    flag = "; † is unsolved" * any(entry["solved"] is False for entry in entries)
+    say(f"The score is {' or '.join(dict.fromkeys(scored))} at the training length{flag}.")
 
 
 def _columns(entry: dict[str, Any]) -> list[str]:

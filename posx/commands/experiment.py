@@ -29,9 +29,9 @@ from posx.jobs.plan import Job, generations, plan
 from posx.jobs.progress import Event, Listener
 from posx.jobs.signals import StopFlag, stop_on_signals
 from posx.jobs.slots import Resources, describe_slots, make_slots
-from posx.jobs.slurm import queue
+from posx.jobs.slurm import queue, sbatch
 from posx.model.pretrained.files import describe
-from posx.reports import refresh, select
+from posx.reports.build import refresh, select
 from posx.reports.data.rows import Row, requested_rows, verdict
 from posx.reports.data.settings import what_differs
 from posx.reports.document import Document
@@ -56,18 +56,20 @@ class Outcome:
     failures: dict[str, str] = field(default_factory=dict)  # the reason for each run
     breaks: list[dict[str, Any]] = field(default_factory=list)
     states: list[dict[str, Any]] | None = None  # in place of rows, if it waited for none
-    reported: list[Results] = field(default_factory=list)  # the folders whose tables were rewritten
+    written: dict[Results, list[Path]] = field(default_factory=dict)  # each folder's report files
 
     def document(self) -> Document:
         """All of its rows, under the names, order and baseline that their folder keeps."""
         with unwarned():
-            look = self.reported[0].read_report_settings() if self.reported else ReportSettings()
-            return select(self.rows, look.model_copy(update={"where": [], "best": None}), {})
+            first = next(iter(self.written), None)
+            options = first.read_report_settings() if first else ReportSettings()
+            return select(self.rows, options.model_copy(update={"where": [], "best": None}), {})
 
     def write_reports(self, folders: Iterable[Results | None], with_figures: bool) -> None:
-        self.reported = [results for results in dict.fromkeys(folders) if results]
-        for results in self.reported:
-            for problem in refresh(results, with_figures).problems:
+        for results in filter(None, dict.fromkeys(folders)):
+            document = refresh(results, with_figures)
+            self.written[results] = document.written
+            for problem in document.problems:
                 warn(problem)
 
 
@@ -213,9 +215,9 @@ def sweep(
     if not wait and not on_slurm:
         raise InputError("only a sweep on Slurm can return without waiting")
     if on_slurm:
-        queue.check_available()
+        sbatch.check_available()
         if force:  # so that a refusal costs no run
-            queue.check_accepted(study.slurm, resources)
+            sbatch.check_accepted(study.slurm, resources)
     slots = [] if on_slurm else make_slots(resources, len(planned))
     work = preflight.check_study(study, planned, results, force)
     if not on_slurm:  # whose nodes are not like this machine

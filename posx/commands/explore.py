@@ -31,7 +31,7 @@ def catalogue() -> dict[str, list[dict[str, Any]]]:
         {
             "name": name,
             "point": cls.point,
-            "cell": cls.point and _cell(cls.relative, cls.learned),
+            "cell": cls.point and _quadrant(cls.relative, cls.learned),
             "options": [
                 k for k in cls.Options.model_fields if k not in Encoding.Options.model_fields
             ],
@@ -52,7 +52,7 @@ def catalogue() -> dict[str, list[dict[str, Any]]]:
     return {"encodings": encodings, "tasks": tasks, "presets": presets}
 
 
-def _cell(relative: bool, learned: bool) -> str:
+def _quadrant(relative: bool, learned: bool) -> str:
     return f"{'relative' if relative else 'absolute'}, {'learned' if learned else 'fixed'}"
 
 

@@ -10,11 +10,16 @@ from posx.config.identity import Variant
 from posx.config.sections import ReportSettings
 from posx.config.validation import validate
 from posx.errors import InputError, counted, warn
-from posx.reports import View, notes, read_report, refresh, write_report
-from posx.reports.data.rows import Row
-from posx.reports.data.select_runs import list_runs
+from posx.reports import notes
+from posx.reports.build import View, read_report, refresh, write_report
+from posx.reports.data.rows import Row, deciding_row, verdict
+from posx.reports.data.select_runs import by_run, matching_rows
+from posx.reports.data.settings import what_differs
+from posx.reports.data.sources import read_sources
 from posx.reports.document import Document
+from posx.reports.text import plain
 from posx.store.folders import Results, RunFolder
+from posx.store.outputs import own_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,9 +30,57 @@ if TYPE_CHECKING:
 References = Sequence[str | Path]
 Place = tuple[str, Variant, int]  # a run, a variant and a length
 
+_RUN_KEYS = (
+    "run path state reason metric score solved parameters steps train_seconds differs".split()
+)
+
 
 def runs(out: Path, where: Sequence[str]) -> list[dict[str, Any]]:
-    return list_runs(Results(out), where)
+    results = Results(out)
+    if not results.runs():
+        raise InputError(f"there are no runs in {results.path}; run `posx train` or `posx sweep`")
+    found = read_sources([results.path])
+    rows_of = by_run(found.rows)
+    picked = {row.run for row in matching_rows(found.rows, where)} if found.rows else set()
+    shown = [(folder, row) for folder, row in found.folders if row.run in picked]
+    differences = what_differs([(row.settings, row.code) for _, row in shown])
+    entries = [
+        _entry(folder, rows_of[row.run], different)
+        for (folder, row), different in zip(shown, differences, strict=True)
+    ]
+    readable = {folder for folder, _ in found.folders}
+    for folder in [] if where else results.runs():
+        if folder not in readable:
+            reason = next((text for text in found.problems if folder.path.name in text), "")
+            entries.append(
+                {
+                    **dict.fromkeys(_RUN_KEYS),
+                    **_location(folder),
+                    "state": "unreadable",
+                    "reason": reason,
+                }
+            )
+    return entries
+
+
+def _location(folder: RunFolder) -> dict[str, str]:
+    return {"run": plain(folder.path.name), "path": str(folder.path)}
+
+
+def _entry(folder: RunFolder, rows: list[Row], different: str) -> dict[str, Any]:
+    row, status = deciding_row(rows) or rows[0], folder.status()
+    folder.warn_if_stale()
+    values = {
+        **vars(row),
+        **_location(folder),
+        "state": status.state,
+        "reason": plain(status.reason) or None,
+        "solved": verdict(rows),
+        "metric": row.metric.key,
+        "score": getattr(row, row.metric.key) if row.decides_solved else None,
+        "differs": different,
+    }
+    return {key: values[key] for key in _RUN_KEYS}
 
 
 def choose_runs(
@@ -41,7 +94,7 @@ def choose_runs(
         raise InputError(f"--all: there are no runs in {results.path / 'runs'}")
     named = [results.find(reference) for reference in references]
     if where:
-        matching = [RunFolder(Path(entry["path"])) for entry in list_runs(results, where)]
+        matching = [RunFolder(Path(entry["path"])) for entry in runs(out, where)]
         paths = {folder.path.resolve() for folder in named}
         if not (both := [run for run in matching if not paths or run.path.resolve() in paths]):
             raise InputError("--where matches none of the runs that you named")
@@ -90,68 +143,50 @@ def remove(folders: list[RunFolder]) -> None:
     for results in filter(None, homes):
         if results.runs():
             refresh(results)
-        elif (results.path / "results.csv").exists():
+        elif own_path(results.path, "results.csv").exists():
             warn(f"no run is left in {results.path}, so its tables stay as they were")
 
 
-def report(
-    sources: Sequence[Path],
-    out: Path,
-    flags: dict[str, Any],
-    config: "ConfigSource | None",
-    overrides: "OverrideSource",
-    trust_code: bool,
-    with_figures: bool,
-) -> Document:
-    """`flags` holds keys of a `report:` section. One that is empty leaves that key as it is."""
-    view = _view_of(sources, out, flags, config, overrides, trust_code)
-    document = write_report(list(sources), out, view, with_figures)
-    if not sources and Results(out).runs():
-        Results(out).keep_report_settings(view.look)
-    if flags.get("x") and not with_figures:
+def report(view: View, with_figures: bool) -> Document:
+    document = write_report(view, with_figures)
+    if not view.sources and Results(view.out).runs():
+        Results(view.out).keep_report_settings(view.options)
+    if view.asked.get("x") and not with_figures:
         warn("--x is for the figures, which --tables-only leaves out")
     for problem in [*document.problems, *notes.outdated(document.panels)]:
         warn(problem)
     return document
 
 
-def figures(
-    sources: Sequence[Path],
-    out: Path,
-    flags: dict[str, Any],
-    config: "ConfigSource | None",
-    overrides: "OverrideSource",
-    trust_code: bool,
-) -> "dict[str, Figure]":
+def figures(view: View) -> "dict[str, Figure]":
     from posx.reports.plots.figures import draw  # which imports matplotlib
 
-    view = _view_of(sources, out, flags, config, overrides, trust_code)
-    drawings = draw(*read_report(list(sources), out, view))
-    return {name: drawing.figure for name, drawing in drawings.items()}
+    return {name: drawing.figure for name, drawing in draw(*read_report(view)).items()}
 
 
-def _view_of(
-    sources: Sequence[Path],
+def view_of(
+    sources: Sequence[str | Path],
     out: Path,
     flags: dict[str, Any],
     config: "ConfigSource | None",
     overrides: "OverrideSource",
     trust_code: bool,
 ) -> View:
+    """`flags` holds keys of a `report:` section. One that is empty leaves that key as it is."""
     if overrides and config is None:
         raise InputError("--set changes the sweep that --config names; to filter, use --where")
     given = validate(ReportSettings, "", {key: value for key, value in flags.items() if value})
-    asked = given.model_dump(exclude_unset=True)
+    paths, asked = [Path(source) for source in sources], given.model_dump(exclude_unset=True)
     if config is None:
-        return View(asked)
+        return View(out, paths, asked)
 
     from posx.config.load import load_study  # which imports torch
     from posx.model.pretrained.files import describe
     from posx.store.runs import run_finder
 
-    finder = run_finder(Results([*sources, out][0]), trust_code)
+    finder = run_finder(Results([*paths, out][0]), trust_code)
     study = load_study(config, overrides, trust_code, finder, describe)
-    return View(asked, partial(_rows_of_study, study), study.report)
+    return View(out, paths, asked, partial(_rows_of_study, study), study.report)
 
 
 def _rows_of_study(study: "Study", rows: list[Row]) -> tuple[list[Row], list[str]]:

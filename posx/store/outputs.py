@@ -40,10 +40,10 @@ def write(folder: Path, name: str, text: str) -> Path:
     return path
 
 
-def write_set(folder: Path, contents: Mapping[str, str | bytes], passing: bool = False) -> Path:
+def write_set(folder: Path, contents: Mapping[str, str | bytes], temporary: bool = False) -> Path:
     """Replace posx's files in tables/ or figures/, which a paper may include.
 
-    A `passing` view of the results deletes none of them, and names those that it changes.
+    A `temporary` view of the results deletes none of them, and names those that it changes.
     """
     own, written, changed = _own_files(folder), [], []
     for stem in dict.fromkeys(Path(name).stem for name in contents):
@@ -60,12 +60,12 @@ def write_set(folder: Path, contents: Mapping[str, str | bytes], passing: bool =
             files.write_atomically(path, content)
             written.append(path)
     left = sorted(own - set(written))
-    if passing and changed:
+    if temporary and changed:
         warn(
-            f"these options changed {_listed(changed)}; `posx report` without them restores the "
-            f"usual files, and `posx report {folder.parent} --out OTHER` leaves them alone"
+            f"this view changed {_listed(changed)}; a plain `posx report` restores the usual "
+            f"files, and `posx report {folder.parent} --out OTHER` leaves them alone"
         )
-    if left and not passing:
+    if left and not temporary:
         with files.writing(folder):
             for path in left:
                 path.unlink()
@@ -73,7 +73,7 @@ def write_set(folder: Path, contents: Mapping[str, str | bytes], passing: bool =
             f"deleted {_listed(left)}, which this report doesn't have; to keep an option such as "
             "--metric, put it in the config's `report:` section"
         )
-    kept = [*written, *(left if passing else [])]
+    kept = [*written, *(left if temporary else [])]
     if figures := [path for path in [*kept, *left] if path.suffix in _FIGURE_SUFFIXES]:
         stems = dict.fromkeys(path.stem for path in figures if path in kept)
         write(folder, "index.txt", "".join(f"{stem}\n" for stem in stems))

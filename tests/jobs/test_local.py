@@ -11,6 +11,7 @@ import pytest
 
 import posx
 from tests.helpers import (
+    ROOT,
     alive,
     checkpoints,
     children,
@@ -167,3 +168,9 @@ def test_stacked_runs_pass_through_real_workers(cli):
     reply = cli(*SWEEP, "--workers", 1, "--stack", 2, "--json")
     assert [row["status"] for row in reply.json] == ["ok"] * 12
     assert reply.err.count(": done") == len(set(weights("results").values())) == 6
+
+
+def test_a_worker_finds_posx_when_it_is_no_longer_on_the_path(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setattr(sys, "path", [p for p in sys.path if Path(p) != ROOT])
+    assert list(posx.sweep(tiny(), device="cpu", workers=1).status) == ["ok", "ok"]

@@ -162,8 +162,24 @@ def test_a_look_at_the_results_deletes_no_table_and_names_those_it_changes(cli, 
 def test_a_look_keeps_the_other_figures_as_posxs_own(recwarn):
     folder, first, second = Path("figures"), "copy-64-exact_match.png", "copy-64-loss.png"
     outputs.write_set(folder, {first: b"1"})
-    outputs.write_set(folder, {second: b"2"}, passing=True)
+    outputs.write_set(folder, {second: b"2"}, temporary=True)
     assert (folder / first).exists() and not recwarn.list
     outputs.write_set(folder, {first: b"3"})
     assert (folder / first).read_bytes() == b"3" and not (folder / second).exists()
     assert second in str(recwarn.pop().message)
+
+
+def test_a_look_at_another_folder_deletes_no_table_of_this_one(cli):
+    made_up_folder([1, 0])
+    made_up_folder([1, 0], {"task": "recall"})
+    made_up_folder([1, 1], {"encoding": "t5"}, out="theirs")
+    cli("report", "--tables-only")
+    before = snapshot("results/tables")
+    assert "copy-64-exact_match.tex" in cli("report", "theirs", "--tables-only").err
+    assert snapshot("results/tables").keys() == before.keys()
+
+
+def test_eval_names_the_report_that_it_wrote_and_not_the_users_own(cli, swept):
+    (swept / "report.md").write_text("mine\n")
+    last = cli("eval", "rope-copy-s0").err.splitlines()[-1]
+    assert last == "Wrote results/results.csv, results/posx-report.md"

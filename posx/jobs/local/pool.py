@@ -11,8 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from posx.errors import PosxError
-from posx.jobs.local.backlog import Backlog
-from posx.jobs.local.gpu_faults import GpuFaultTracker, may_be_the_gpu
+from posx.jobs.local.scheduling import Backlog, GpuFaultTracker, may_be_the_gpu
 from posx.jobs.local.worker import GRACE_SECONDS, Inbox, Message, WorkerProcess
 from posx.jobs.plan import Job
 from posx.jobs.progress import Event, Listener

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+import posx
 from posx import devices
 from posx.config.plugins import describe_error
 from posx.jobs.executor import Executor
@@ -37,6 +38,7 @@ SLURM_WARNING = [signal.SIGUSR2] if hasattr(signal, "SIGUSR2") else []
 # Not multiprocessing, which would run the caller's script again, nor `-m`, which would let a
 # user's copy.py in the current folder shadow the standard library's.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from posx.jobs.local.worker import main; main()"
+_PACKAGE_PARENT = str(Path(posx.__file__).resolve().parent.parent)
 _KILL_SECONDS = 5
 
 Message = dict[str, Any]
@@ -138,7 +140,7 @@ class WorkerProcess:
             if not environment.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
                 environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, *filter(None, sys.path), _package_parent()],
+            [sys.executable, "-c", _START, *filter(None, sys.path), _PACKAGE_PARENT],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
@@ -187,7 +189,3 @@ def _describe_exit(code: int) -> str:
     name = signal.Signals(-code).name
     hint = " (out of memory? try fewer --workers)" if name == "SIGKILL" else ""
     return f"the worker was killed by {name}{hint}"
-
-
-def _package_parent() -> str:
-    return str(Path(__file__).resolve().parents[2])

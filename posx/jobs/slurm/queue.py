@@ -11,14 +11,13 @@ import psutil
 
 from posx.config.identity import digest
 from posx.config.sections import SlurmSettings
-from posx.errors import InputError, PosxError, counted, warn
+from posx.errors import PosxError, counted, warn
 from posx.jobs.plan import Job
 from posx.jobs.progress import Event, Listener
 from posx.jobs.signals import StopFlag
 from posx.jobs.slots import Resources
 from posx.jobs.slurm import sbatch
 from posx.jobs.slurm.bundles import Bundle, bundle
-from posx.jobs.slurm.sbatch import check_accepted as check_accepted
 from posx.jobs.state import inspect, record_loss
 from posx.store import files
 from posx.store.folders import Results
@@ -26,12 +25,6 @@ from posx.store.folders import Results
 _LONGEST_POLL_SECONDS = 30
 _NFS_SECONDS = 65  # NFS can hide another machine's new file for 60
 _LOCAL_FILE_SYSTEMS = {"btrfs", "ext3", "ext4", "overlay", "tmpfs", "xfs", "zfs"}
-
-
-def check_available() -> None:
-    sbatch.import_submitit()
-    if not shutil.which("sbatch"):
-        raise InputError("--slurm: sbatch is not on the PATH; run this on a cluster's login node")
 
 
 def queued_runs(results: Results) -> dict[str, str]:

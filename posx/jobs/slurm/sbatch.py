@@ -1,6 +1,7 @@
 """What a Slurm job asks for, and asking for it."""
 
 import os
+import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -30,6 +31,12 @@ _RIVALS = {
 def cpus_for(settings: SlurmSettings, resources: Resources) -> int:
     for_gpus = settings.gpu_count * (resources.runs_per_gpu or RUNS_PER_GPU)
     return settings.cpus or max(resources.threads or 1, for_gpus)
+
+
+def check_available() -> None:
+    import_submitit()
+    if not shutil.which("sbatch"):
+        raise InputError("--slurm: sbatch is not on the PATH; run this on a cluster's login node")
 
 
 def check_accepted(settings: SlurmSettings, resources: Resources) -> None:

@@ -1,4 +1,4 @@
-"""`--where` and `posx runs`: the rows that match, and what sets each run apart."""
+"""`--where`: the rows that match."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,22 +8,19 @@ from typing import Any
 from posx.config.identity import is_named, parent_of, spell
 from posx.errors import InputError, suggest
 from posx.options import parse_number
-from posx.reports.data.rows import Row, deciding_row, verdict
-from posx.reports.data.settings import flatten, parsed, spell_setting, what_differs
-from posx.reports.data.sources import read_sources
+from posx.reports.data.rows import Row, verdict
+from posx.reports.data.settings import flatten, parsed, spell_setting
 from posx.reports.text import paper_spelling, plain
-from posx.store.folders import Results, RunFolder
 
 # `posx eval` can score a run otherwise than its stored settings say, so the row is asked.
 _FROM_THE_ROW = {"eval.seed": "eval_seed", "eval.examples": "examples", "recipe": "recipe"}
 _COLUMNS = {**{column: column for column in Row.model_fields}, **_FROM_THE_ROW}
 _PARENT = "train.init_from"
-_KEYS = "run path state reason metric score solved parameters steps train_seconds differs".split()
 
 
 def matching_rows(rows: list[Row], conditions: Sequence[str]) -> list[Row]:
     """Each condition is `key=value` or `key=value,value`, on a column or a dotted setting."""
-    runs = _by_run(rows)
+    runs = by_run(rows)
     for condition in conditions:
         key, equals, wanted = (part.strip() for part in condition.partition("="))
         if not equals:
@@ -91,50 +88,8 @@ def _as_text(value: Any) -> str:
     return plain(spell(value if number is None else number)).strip().lower()
 
 
-def _by_run(rows: list[Row]) -> dict[str, list[Row]]:
+def by_run(rows: list[Row]) -> dict[str, list[Row]]:
     runs = defaultdict(list)
     for row in rows:
         runs[row.run].append(row)
     return dict(runs)
-
-
-def list_runs(results: Results, where: Sequence[str] = ()) -> list[dict[str, Any]]:
-    if not results.runs():
-        raise InputError(f"there are no runs in {results.path}; run `posx train` or `posx sweep`")
-    found = read_sources([results.path])
-    by_run = _by_run(found.rows)
-    picked = {row.run for row in matching_rows(found.rows, where)} if found.rows else set()
-    runs = [(folder, row) for folder, row in found.folders if row.run in picked]
-    differences = what_differs([(row.settings, row.code) for _, row in runs])
-    entries = [
-        _entry(folder, by_run[row.run], different)
-        for (folder, row), different in zip(runs, differences, strict=True)
-    ]
-    readable = {folder for folder, _ in found.folders}
-    for folder in [] if where else results.runs():
-        if folder not in readable:
-            reason = next((text for text in found.problems if folder.path.name in text), "")
-            entries.append(
-                {**dict.fromkeys(_KEYS), **_place(folder), "state": "unreadable", "reason": reason}
-            )
-    return entries
-
-
-def _place(folder: RunFolder) -> dict[str, str]:
-    return {"run": plain(folder.path.name), "path": str(folder.path)}
-
-
-def _entry(folder: RunFolder, rows: list[Row], different: str) -> dict[str, Any]:
-    row, status = deciding_row(rows) or rows[0], folder.status()
-    folder.warn_if_stale()
-    values = {
-        **vars(row),
-        **_place(folder),
-        "state": status.state,
-        "reason": plain(status.reason) or None,
-        "solved": verdict(rows),
-        "metric": row.metric.key,
-        "score": getattr(row, row.metric.key) if row.decides_solved else None,
-        "differs": different,
-    }
-    return {key: values[key] for key in _KEYS}
