@@ -6,12 +6,17 @@ import pytest
 import torch
 
 import posx
+from posx.config.load import load_study
 from posx.encodings.base import Sizes
 from posx.encodings.coupled import Coupled
 from posx.encodings.rope_2d import RoPE2D
 from posx.encodings.structure import coordinates
+from posx.errors import InputError, PosxWarning
 from posx.model.attention.reference import open_block
-from tests.helpers import close
+from posx.model.build import new_model
+from posx.training.batches import VALIDATION, held_out_batch
+from tests.helpers import close, tiny
+from tests.training.test_stack import assert_stacked_matches_alone
 
 HEADS, HEAD_WIDTH, LAYER, SEPARATORS = 2, 8, 1, (1, 2)
 # Long segments; short, empty and uneven ones with no separator first; and none at all.
@@ -133,3 +138,55 @@ def test_rope_2d_matches_a_loop(base):
     expected = torch.nn.functional.scaled_dot_product_attention(*rotated, v, is_causal=True)
     close(posx.attend(q, k, v, encoding, tokens=TOKENS), expected)
     close(posx.attend(q[:, :, -7:], k, v, encoding, tokens=TOKENS), expected[:, :, -7:])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"task": "addition"},
+        {"task": "mqar", "model.sink": True},
+        {"encoding": {"name": "coupled", "window": 90, "log_scale": True}},
+        {"encoding": {"name": "mix", "parts": ["rope_2d", "coupled"]}},
+        {"encoding": {"name": "mix", "parts": ["alibi", "coupled"]}},
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_a_model_gives_the_same_on_named_keys_on_all_keys_and_from_a_cache(changes, monkeypatch):
+    (config,) = load_study(tiny(recipe=2, encoding="coupled"), changes).cells
+    model, cache = new_model(config).eval(), posx.Cache()
+    for parameter in model.encoding.parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    tokens = held_out_batch(config, config.build_task(), 150, VALIDATION, 2).tokens
+    whole = model(tokens)
+    decoded = [model(part, cache=cache) for part in tokens.split([70, 1, 74, 1, 4], dim=1)]
+    monkeypatch.setattr(Coupled, "sparse_score", lambda *_: None)
+    dense = model(tokens)
+    close(whole, dense, 1e-4)
+    close(torch.cat(decoded, dim=1), dense, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")  # vmap warns when it falls back to a loop
+def test_a_stack_trains_on_named_keys_as_each_run_does_alone():
+    long = {"train.length": 140, "train.min_length": 135, "train.start_length": 135}
+    assert_stacked_matches_alone({"encoding": "coupled", "eval.lengths": [140], **long})
+
+
+@pytest.mark.parametrize("name", ["coupled", "rope_2d"])
+def test_a_task_without_separators_gets_a_warning(name):
+    with pytest.warns(PosxWarning, match=f"{name} is given no separators"):
+        load_study(tiny(recipe=2, encoding=name, task="flipflop"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"encoding": {"name": "coupled", "randomized": 99}}, "reads no position ids"),
+        ({"encoding": {"name": "rope_2d", "random_offset": 99}}, "reads no position ids"),
+        ({"encoding": "rope_2d", "model.width": 12}, "a multiple of 4"),
+    ],
+)
+def test_what_could_not_apply_is_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        load_study(tiny(recipe=2), changes)
