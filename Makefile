@@ -64,10 +64,9 @@ bench: $(INSTALLED_DEV)
 publish: $(addprefix publish-,$(PUBLISH))
 
 # The runs share one folder, so that a run which two tables show is trained once. A run that
-# diverges makes the sweep exit 1, and is published as such. A stack trains a fifth faster.
+# diverges makes the sweep exit 1, and is published as such.
 publish-%: $(INSTALLED)
 	$(POSX) sweep --config $(firstword $(wildcard configs/published/$*.yaml configs/$*.yaml)) \
-		$(if $(filter deeper wider text,$*),--stack 3) \
 		--out results/publishing --tables-only || test $$? = 1
 	$(PY) -m scripts.publish $* results/publishing
 

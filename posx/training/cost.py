@@ -86,7 +86,7 @@ def core_seconds(
 
 
 def default_threads(config: Config, cores: int) -> int:
-    """One for a tiny model on any machine, so that train, sweep and Slurm give the same weights."""
+    """One for a tiny model on any machine, so that the number of cores changes no weights."""
     if config.pretrained:
         return cores
     work = config.train.batch_size * config.train.length * config.model.width**2

@@ -39,9 +39,9 @@ def test_a_gpu_with_no_worker_is_a_spare_unless_one_was_named():
     assert make_slots(Resources("cuda:0"), runs=1)[0].spare_gpus == ()
 
 
-def test_only_a_gpu_stacks_unasked():
+def test_a_stack_has_no_fixed_size_unless_asked():
     choices = [Resources(), Resources("cpu"), Resources(stack=1), Resources("cpu", stack=4)]
-    assert [make_slots(resources, runs=6)[0].stack for resources in choices] == [None, 1, 1, 4]
+    assert [make_slots(resources, runs=6)[0].stack for resources in choices] == [None, None, 1, 4]
 
 
 def test_default_workers_fit_in_memory_and_explicit_ones_are_honoured(monkeypatch):

@@ -11,7 +11,7 @@ import yaml
 
 import posx
 from posx import devices
-from posx.model.pretrained.tokens import words
+from posx.model.pretrained.tokens import symbol_tokens
 from posx.tasks.streams import Stream
 from posx.tasks.text import Text
 from tests.helpers import documented, python, tiny, write_config
@@ -80,7 +80,7 @@ def test_recall_is_scored_among_its_own_symbols_as_a_plain_loop_would(saved, cli
     folder = saved("qwen2")
     (row,) = posx.train(config(folder, "recall", eval={"examples": 40}), device="cpu").itertuples()
     model = AutoModelForCausalLM.from_pretrained(folder)
-    symbols, hits = torch.tensor(words(AutoTokenizer.from_pretrained(folder), 66)), []
+    symbols, hits = torch.tensor(symbol_tokens(AutoTokenizer.from_pretrained(folder), 66)), []
     for example in cli("sample", "--task", "recall", "--length", 64, "--count", 40, "--json").json:
         logits = model(symbols[example["tokens"]][None]).logits[0, -8:, symbols]
         hits += (logits.argmax(-1) == torch.tensor(example["targets"][-8:])).tolist()

@@ -5,7 +5,7 @@ import pytest
 
 from posx.errors import InputError
 from posx.model.pretrained import tokens as module
-from posx.model.pretrained.tokens import TokenizedText, words
+from posx.model.pretrained.tokens import TokenizedText, symbol_tokens
 from posx.tasks.base import UNSCORED
 from posx.tasks.streams import Stream
 from posx.tasks.text import Text
@@ -62,8 +62,10 @@ def test_text_that_is_too_short_or_not_utf_8_is_refused():
 
 
 def test_symbols_are_distinct_words_while_there_are_any():
-    spelled = tokenizer(False).batch_decode([[token] for token in words(tokenizer(False), 20)])
+    spelled = tokenizer(False).batch_decode(
+        [[token] for token in symbol_tokens(tokenizer(False), 20)]
+    )
     assert len(set(spelled)) == 20 and all(w[0] == " " and w[1:].isalpha() for w in spelled)
-    assert sorted(words(tokenizer(False), 599)) == list(range(1, 600))
+    assert sorted(symbol_tokens(tokenizer(False), 599)) == list(range(1, 600))
     with pytest.raises(InputError, match="600 symbols"):
-        words(tokenizer(False), 600)
+        symbol_tokens(tokenizer(False), 600)

@@ -16,7 +16,14 @@ from posx.jobs.local.worker import GRACE_SECONDS, Inbox, Message, WorkerProcess
 from posx.jobs.plan import Job
 from posx.jobs.progress import Event, Listener
 from posx.jobs.signals import StopFlag
-from posx.jobs.slots import Slot, fit_in_memory, fitting_on_gpu, share_of_gpu
+from posx.jobs.slots import (
+    CPU_STACK_BYTES,
+    STACKS_PER_CPU_WORKER,
+    Slot,
+    fit_in_memory,
+    fitting_on_gpu,
+    share_of_gpu,
+)
 from posx.jobs.state import record_loss, reopen
 from posx.store.folders import Results
 from posx.training.cost import default_threads, peak_bytes
@@ -64,7 +71,8 @@ class Pool:
         if len(self.seats) < min(len(self.slots), len(jobs)):
             count = f"{len(self.seats)} of the {len(self.slots)} workers"
             self._note_once("memory", f"There is memory for only {count}; --workers overrides this")
-        self.backlog = Backlog(jobs, self.slots[0].stack, len(self._gpus()))
+        stacks = len(self._gpus()) or STACKS_PER_CPU_WORKER * len(self.seats)
+        self.backlog = Backlog(jobs, self.slots[0].stack, stacks)
         try:
             while self.backlog or any(seat.jobs for seat in self.seats):
                 stop.check()
@@ -110,8 +118,10 @@ class Pool:
 
     def _begin(self, seat: _Seat) -> None:
         slot = seat.slot
-        if slot.gpu and not slot.stack:
-            share = share_of_gpu(self.free_bytes[slot.gpu], len(self._seats_on(slot.gpu)))
+        if not slot.stack:
+            share = CPU_STACK_BYTES
+            if slot.gpu:
+                share = share_of_gpu(self.free_bytes[slot.gpu], len(self._seats_on(slot.gpu)))
             seat.jobs = self.backlog.fit(seat.jobs, share)
         seat.stacked = len(seat.jobs) > 1
         threads = self.threads or default_threads(seat.jobs[0].config, slot.cores)

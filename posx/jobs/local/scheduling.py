@@ -15,12 +15,12 @@ _MOST_STRIKES = 2
 class Backlog:
     """The work that no worker has yet, as stacks: lists of jobs that can train as one model."""
 
-    def __init__(self, jobs: list[Job], size: int | None, gpus: int) -> None:
-        """With no `size`, stacks are as large as leaves one for each GPU. `fit` cuts them later."""
+    def __init__(self, jobs: list[Job], size: int | None, at_least: int) -> None:
+        """With no `size`, stacks are as large as leaves `at_least` of them. `fit` cuts further."""
         grouped = plan.group_stacks(jobs, size or len(jobs))
         # Each with the time before which it must not be taken.
         self._waiting = deque(
-            (stack, 0.0) for stack in (grouped if size else _spread(grouped, gpus))
+            (stack, 0.0) for stack in (grouped if size else _spread(grouped, at_least))
         )
 
     def __bool__(self) -> bool:

@@ -40,6 +40,8 @@ SLURM_WARNING = [signal.SIGUSR2] if hasattr(signal, "SIGUSR2") else []
 _START = "import sys; sys.path[:] = sys.argv[1:]; from posx.jobs.local.worker import main; main()"
 _PACKAGE_PARENT = str(Path(posx.__file__).resolve().parent.parent)
 _KILL_SECONDS = 5
+# Otherwise glibc hands a stack's tensors back after each step, and the next faults them in again.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 Message = dict[str, Any]
 Inbox = queue.Queue[tuple["WorkerProcess", Message | None]]  # None when the process has ended
@@ -133,7 +135,7 @@ class WorkerProcess:
     def __init__(self, slot: Slot, inbox: Inbox) -> None:
         self.slot = slot
         self.started = time.monotonic()
-        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        environment = {**_KEEP_FREED_MEMORY, **os.environ, "OPENBLAS_NUM_THREADS": "1"}
         if slot.gpu is not None:
             environment["CUDA_VISIBLE_DEVICES"] = slot.gpu
             # Lengths grow in training, so each new one needs larger blocks than any that is cached.

@@ -10,7 +10,7 @@ from posx.config.pretrained import ModelCard
 from posx.errors import InputError
 from posx.model.attention import context
 from posx.model.pretrained import files
-from posx.model.pretrained.tokens import TokenizedText, words
+from posx.model.pretrained.tokens import TokenizedText, symbol_tokens
 from posx.model.transformer import Transformer
 from posx.tasks.base import Task
 from posx.tasks.text import Text
@@ -30,7 +30,7 @@ class PretrainedModel(nn.Module):
         self.prefix = [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []
         self.register_buffer("symbols", None)
         if not isinstance(task, Text):
-            self.symbols = torch.tensor(words(self.tokenizer, task.vocab_size))
+            self.symbols = torch.tensor(symbol_tokens(self.tokenizer, task.vocab_size))
             self.network.set_output_embeddings(_head_for(self.network, self.symbols))
         from transformers.modeling_layers import GradientCheckpointingLayer as Layer
 

@@ -1,6 +1,5 @@
-"""A task in a pretrained model's tokens: text through its tokenizer, and symbols as words."""
+"""A task in a pretrained model's tokens: text through its tokenizer, and symbols as single tokens."""
 
-import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import count
@@ -16,23 +15,21 @@ from posx.tasks.text import Text
 
 _PIECE = 2**16  # bytes that are tokenized at a time
 _CONTINUATION = 16  # tokens, for `posx predict`
-_WORD = re.compile("[Ġ▁][a-z]{5,}")  # after a space, as byte-level BPE and SentencePiece spell it
 
 
-def words(tokenizer: Any, wanted: int) -> list[int]:
-    """A token for each of a task's symbols: common words first, in an order that means nothing."""
+def symbol_tokens(tokenizer: Any, wanted: int) -> list[int]:
+    """A token for each of a task's symbols, drawn evenly from the whole vocabulary.
+
+    Not whole words: small models guess what follows a word from habit, and hardly copy them.
+    """
     special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
-    ranked = sorted(
-        (not _WORD.fullmatch(spelled), token)
-        for spelled, token in tokenizer.get_vocab().items()
-        if token not in special
-    )
-    if len(ranked) < wanted:
+    ordinary = sorted(set(tokenizer.get_vocab().values()) - special)
+    if len(ordinary) < wanted:
         raise InputError(
-            f"the task has {wanted:,} symbols, and the model's tokenizer only {len(ranked):,} "
+            f"the task has {wanted:,} symbols, and the model's tokenizer only {len(ordinary):,} "
             "tokens; give the task fewer"
         )
-    return [ranked[rank][1] for rank in Stream("words").distinct(wanted, wanted)[0]]
+    return [ordinary[at] for at in Stream("symbol tokens").distinct(len(ordinary), wanted)[0]]
 
 
 class TokenizedText(Task):
