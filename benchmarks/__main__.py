@@ -1,24 +1,27 @@
 """`make bench`: posx beside x-transformers. Prints Markdown. Run it on an idle machine."""
 
 import argparse
+import tempfile
 from importlib.metadata import version
+from pathlib import Path
 
 from benchmarks import (
     commands,
     layer,
     peer,
     pretrained,
-    recipes,
     recurrence,
     scoring,
     solving,
     stacks,
     steps,
+    structure,
+    sweeps,
 )
 from posx import devices
 
-PARTS = "step profile stacks scoring memory predict decode layer commands solve sweep demo".split()
-PARTS += ["recurrence", "pretrained"]  # the last downloads a model
+PARTS = "sweep demo step profile stacks scoring memory predict decode layer commands solve".split()
+PARTS += ["structure", "recurrence", "pretrained"]  # the last downloads a model
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -29,14 +32,20 @@ parser.add_argument(
     default=solving.CELLS,
     help="the ENCODING:TASK cells to time until solved",
 )
-parser.add_argument("--keep", metavar="DIR", help="keep the runs of `sweep` and `demo` here")
+parser.add_argument("--keep", metavar="DIR", help="keep the trained runs here")
+parser.add_argument("--against", metavar="COMMIT", help="also time this commit's sweeps")
 arguments = parser.parse_args()
 device, cores = devices.choose_device(arguments.device), min(2, devices.usable_cores())
+scratch = tempfile.TemporaryDirectory()
+folder = Path(arguments.keep or scratch.name).resolve()
 
 print(
     f"{devices.hardware_name(device)}, {devices.usable_cores()} cores, torch {version('torch')}, "
     f"x-transformers {version('x-transformers')}. Times are medians, with quartiles."
 )
+for preset in ("sweep", "demo"):
+    if preset in arguments.only:
+        sweeps.run(device, f"{preset}.yaml", folder, arguments.against)
 if "step" in arguments.only:
     # One thread is how posx trains a model of this size.
     for threads in sorted({1, cores} if device.type == "cpu" else {1}):
@@ -47,8 +56,8 @@ if "stacks" in arguments.only:
     stacks.operations(device)
     stacks.speed(device, peer.steps)
 if "scoring" in arguments.only:
-    scoring.against_peer(device, cores)
-    scoring.against_nope(device, cores)
+    scoring.against_peer(device, cores, folder / "sweep")
+    scoring.against_nope(device, cores, folder / "sweep")
 if "memory" in arguments.only:
     scoring.memory(device)
 if "predict" in arguments.only:
@@ -57,6 +66,8 @@ if "decode" in arguments.only:
     layer.decode(device)
 if "layer" in arguments.only:
     layer.real_size(device)
+if "structure" in arguments.only:
+    structure.run(device)
 if "recurrence" in arguments.only:
     recurrence.run(device)
 if "pretrained" in arguments.only:
@@ -66,6 +77,3 @@ if "commands" in arguments.only:
     commands.run()
 if "solve" in arguments.only:
     solving.run(device, arguments.cells)
-for preset in ("sweep", "demo"):
-    if preset in arguments.only:
-        recipes.run(device, f"{preset}.yaml", arguments.keep)

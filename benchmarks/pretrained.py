@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from benchmarks.timing import in_turns, peak_resident_bytes, print_table, ratio, spread
+from benchmarks.timing import in_turns, peak_bytes, print_table, ratio, spread
 from posx import devices
 from posx.config.identity import ScoreRequest
 from posx.config.load import load_study
@@ -70,6 +70,4 @@ if __name__ == "__main__":
     method, device = sys.argv[1], torch.device(sys.argv[2])
     config, model = _open(device)
     _score(model, config, MEMORY_LENGTH, None if method == "plain" else method)
-    print(
-        torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_resident_bytes()
-    )
+    print(peak_bytes(device))

@@ -7,13 +7,14 @@ from functools import partial
 
 import torch
 
+import posx
 from benchmarks import peer
 from benchmarks.timing import (
     SIX,
     default_config,
     fastest,
     in_turns,
-    peak_resident_bytes,
+    peak_bytes,
     print_table,
     ratio,
     spread,
@@ -26,22 +27,24 @@ TOKENS = 8192  # in one forward pass, as `posx eval` takes them on a CPU
 MEMORY_LENGTH, EXPLICIT_LENGTH = 65_536, 16_384
 EXPLICIT = ["kerple", "pope", "stick_breaking", "cope", "path"]
 EXPLICIT += [{"name": "rope", "proportion": 0.75}, {"name": "nope", "entmax": 1.5}]
-WINDOWED = {"name": "rope", "window": 64}
 
 
-def _ours(name, length, device):
+def _ours(name, length, device, out=None):
+    """Trained into `out`, if it is given: which keys ALiBi can skip depends on the weights."""
     config = default_config(name, "copy")
     count = max(1, TOKENS // length)
     batch = held_out_batch(config, config.build_task(), length, ("test", 0), count).to(device)
-    model = new_model(config).to(device).eval()
+    if out:
+        (row,) = posx.train(config.to_dict(), out=out, device=str(device)).itertuples()
+    model = (posx.load_run(row.path).model if out else new_model(config)).to(device).eval()
     return config, batch, partial(model, batch.tokens, last=batch.targets.shape[1])
 
 
 @torch.inference_mode()
-def against_peer(device, threads, length=2048):
+def against_peer(device, threads, out, length=2048):
     rows = []
     for name in peer.ENCODINGS:
-        config, batch, ours = _ours(name, length, device)
+        config, batch, ours = _ours(name, length, device, out)
         settings, contenders = peer.settings(config, device), {"posx": ours}
         for setting in settings:
             rival = peer.Peer(config, device, setting, max_length=length)
@@ -59,12 +62,11 @@ def against_peer(device, threads, length=2048):
 
 
 @torch.inference_mode()
-def against_nope(device, threads):
-    specs = {default_config(s, "copy").encoding.label: s for s in ["nope", *SIX, WINDOWED]}
-    rows = {name: [name] for name in specs}
+def against_nope(device, threads, out):
+    rows = {name: [name] for name in ["nope", *SIX]}
     for length in (2048, 8192):
+        contenders = {name: _ours(name, length, device, out)[2] for name in rows}
         with devices.using_threads(threads):
-            contenders = {name: _ours(spec, length, device)[2] for name, spec in specs.items()}
             times = in_turns(contenders, device, 7)
         for name, row in rows.items():
             row += [spread(times[name]), f"{ratio(times[name], times['nope']):.2f}x"]
@@ -86,9 +88,7 @@ def memory(device):
 def _print_peak_bytes(name, length, device):
     with torch.inference_mode():
         _ours(name, length, device)[2]()
-    print(
-        torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_resident_bytes()
-    )
+    print(peak_bytes(device))
 
 
 if __name__ == "__main__":

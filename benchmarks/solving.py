@@ -1,10 +1,10 @@
 """Training time until a run is solved. Validation is off the clock for both sides.
 
 posx's side is `posx.train` with `train.stop_at`, so it is judged on the weights that it stores. The
-peer gets posx's batches, curriculum included, with its warm-up and its weight average.
+peer runs twice: as a user would script it, on plain batches at the training length, and with posx's
+curriculum and weight average. It gets posx's warm-up in both.
 """
 
-import statistics
 import tempfile
 from copy import deepcopy
 from functools import partial
@@ -21,9 +21,9 @@ from posx.training.batches import VALIDATION, held_out_batch, training_batch
 from posx.training.scoring import Tally, tally
 from posx.training.trainer import STOP_CHECK_EVERY, VALIDATION_EXAMPLES, averaging_rate
 
-CELLS = [f"{name}:{task}" for task in ("copy", "recall") for name in peer.ENCODINGS]
-LEARNING_RATES = (1e-2, 3e-3, 1e-3)
-CAP = 5  # times posx's time
+CELLS = [f"{name}:{task}" for task in ("copy", "recall") for name in ("t5", "rope", "alibi")]
+LEARNING_RATES = (3e-3, 1e-2, 1e-3)  # the likeliest first, since the best so far caps the rest
+CAP = 3  # times posx's time
 
 
 def _time_posx(config, device):
@@ -50,15 +50,23 @@ def _solved(model, batches):
     return True
 
 
-def _time_peer(config, device, setting, lr, cap):
+def _plain_batch(config, task, step):
+    train = config.train
+    return held_out_batch(
+        config, task, train.length, ("peer", 0), train.batch_size, step * train.batch_size
+    )
+
+
+def _time_peer(config, device, setting, plain, lr, cap):
     """Seconds, or None at the cap."""
     rival, task = peer.Peer(config, device, setting, lr=lr), config.build_task()
     average, validation, spent = deepcopy(rival.model), _validation(config, device), 0
     means, weights = ([p.data for p in model.parameters()] for model in (average, rival.model))
     for step in count():
         rival.optimizer.param_groups[0]["lr"] = lr * min(1, (step + 1) / config.train.warmup_steps)
-        spent += seconds(partial(rival.step, training_batch(config, task, step).to(device)), device)
-        torch._foreach_lerp_(means, weights, averaging_rate(config.train, step))
+        batch = (_plain_batch if plain else training_batch)(config, task, step).to(device)
+        spent += seconds(partial(rival.step, batch), device)
+        torch._foreach_lerp_(means, weights, 1 if plain else averaging_rate(config.train, step))
         if spent > cap:
             return None
         if (step + 1) % STOP_CHECK_EVERY == 0 and _solved(average, validation):
@@ -66,23 +74,23 @@ def _time_peer(config, device, setting, lr, cap):
 
 
 def _race(config, device):
-    """The ratio, and the rest of the table's row."""
     if (ours := _time_posx(config, device)) is None:
-        return None, ["never", "not run", ""]
-    setting, cap, winner = peer.fastest_setting(config, device), CAP * ours, None
-    for lr in LEARNING_RATES:
-        if spent := _time_peer(config, device, setting, lr, cap):
-            cap, winner = spent, lr
-    theirs = f"{cap:.1f}, at lr {winner:g}" if winner else f"not within {cap:.0f}"
-    return cap / ours, [f"{ours:.1f}", theirs, f"{'' if winner else 'over '}{cap / ours:.2f}x"]
+        return ["never", *["not run", ""] * 2]
+    setting, row = peer.fastest_setting(config, device), [f"{ours:.1f}"]
+    for plain in (True, False):
+        cap, winner = CAP * ours, None
+        for lr in LEARNING_RATES:
+            if spent := _time_peer(config, device, setting, plain, lr, cap):
+                cap, winner = spent, lr
+        theirs = f"{cap:.1f}, at lr {winner:g}" if winner else f"not within {cap:.0f}"
+        row += [theirs, f"{'' if winner else 'over '}{cap / ours:.2f}x"]
+    return row
 
 
 def run(device, cells):
     with devices.using_threads(1):
-        races = {cell: _race(default_config(*cell.split(":")), device) for cell in cells}
-    rows = [[cell.replace(":", ", "), *row] for cell, (_, row) in races.items()]
-    if all(ratios := [ratio for ratio, _ in races.values()]):
-        rows.append(
-            ["geometric mean, at least", "", "", f"{statistics.geometric_mean(ratios):.2f}x"]
-        )
-    print_table("Time until solved, threads: 1", ["run", "posx, s", "peer, s", "ratio"], rows)
+        rows = [
+            [c.replace(":", ", "), *_race(default_config(*c.split(":")), device)] for c in cells
+        ]
+    header = ["run", "posx, s", "plain peer, s", "ratio", "peer with curriculum, s", "ratio"]
+    print_table("Time until solved, threads: 1", header, rows)

@@ -39,7 +39,10 @@ def in_turns(contenders, device, rounds):
     return {name: values[1:] for name, values in times.items()}
 
 
-def peak_resident_bytes():
+def peak_bytes(device):
+    """Of the GPU's memory, or else of the whole process's resident memory."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux, ru_maxrss would include the parent's peak.

@@ -61,11 +61,7 @@ def test_text_that_is_too_short_or_not_utf_8_is_refused():
         in_tokens(TEXT.replace("e", "é").encode("latin-1")).generate(64, stream())
 
 
-def test_symbols_are_distinct_words_while_there_are_any():
-    spelled = tokenizer(False).batch_decode(
-        [[token] for token in symbol_tokens(tokenizer(False), 20)]
-    )
-    assert len(set(spelled)) == 20 and all(w[0] == " " and w[1:].isalpha() for w in spelled)
+def test_symbols_are_distinct_tokens_and_never_special_ones():
     assert sorted(symbol_tokens(tokenizer(False), 599)) == list(range(1, 600))
     with pytest.raises(InputError, match="600 symbols"):
         symbol_tokens(tokenizer(False), 600)

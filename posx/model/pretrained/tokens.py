@@ -1,4 +1,4 @@
-"""A task in a pretrained model's tokens: text through its tokenizer, and symbols as single tokens."""
+"""A task in a pretrained model's tokens: text through its tokenizer, and one token a symbol."""
 
 from collections.abc import Iterator
 from functools import lru_cache
