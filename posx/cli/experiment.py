@@ -134,7 +134,7 @@ def sweep(
     threads: flags.Threads = None,
     stack: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="Runs to train as one model. Default: as many as gain."),
+        Option(min=1, metavar="N", help="Runs to train as one model. Default: by device and size."),
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only list each run's state, and estimate time and memory.")

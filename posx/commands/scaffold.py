@@ -56,7 +56,7 @@ class Mine(posx.Encoding):
     #   before the scores  query_key, prepare
     #   on the scores      replace_product, sparse_score, adjust_logits, replace_softmax
     #   on the output      value, adjust_output
-    # replace_attention takes the place of attention itself, and advance makes it recurrent.
+    # replace_attention takes the place of attention itself, and advance_state makes it recurrent.
 '''
 _PLUGIN_SWEEP = """\
 # Your own encoding, beside two baselines

@@ -1,1 +1,1 @@
-"""From the bytes of a file to a checked `Config` and its name. `study` joins the steps."""
+"""From the bytes of a file to a checked `Config` and its name. load.py joins the steps."""

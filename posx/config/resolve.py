@@ -147,7 +147,7 @@ def _pretrained_run(
         encoding = replace(encoding, cls=RoPE, options=RoPE.Options.model_validate({}))
     shape = card.model_dump(include={"layers", "width", "heads"})
     model = model.model_copy(update={**shape, "ff_ratio": 4, "pretrained": card})
-    # Every run is scored in float32. In bf16, pythia-70m's log-probabilities move by 0.8.
+    # Not auto, since in bf16 pythia-70m's log-probabilities move by 0.8.
     precision = train.precision.replace("auto", "float32")
     train = train.model_copy(update={"length": length, "steps": 0, "precision": precision})
     last = length - 1

@@ -1,1 +1,1 @@
-"""Looking at encodings, tasks and runs: `posx check`, `show`, `list` and `sample`."""
+"""Looking at encodings, tasks and runs: `posx check` and `posx show`."""

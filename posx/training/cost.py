@@ -47,7 +47,7 @@ def example_operations(config: Config, request: ScoreRequest) -> float:
 
 
 def _layers(config: Config) -> list[Encoding]:
-    return list(config.encoding.cls.outline(config.encoding.options, config.sizes).in_layers())
+    return list(config.encoding.outline(config.sizes).in_layers())
 
 
 def _keys_read(own: Encoding, at_most: float) -> float:
