@@ -3,24 +3,28 @@
 `python -m scripts.publish NAME SOURCE...` takes that part's rows from these results folders. With
 no arguments, it only rewrites the tables from the rows that are there.
 
-A table opens with `<!-- published: TABLE FOLDER ARGUMENT... -->`, where TABLE is a function below.
+A table opens with `<!-- published: TABLE ARGUMENT... -->`, where TABLE is a function below.
 """
 
 import json
 import re
 import shutil
 import sys
+from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from scipy.stats import binomtest
+import numpy as np
+from scipy.stats import binomtest, permutation_test, spearmanr
 
 import posx
 from posx.config.identity import parent_of
 from posx.config.load import load_study
+from posx.config.pretrained import ModelCard
 from posx.reports.data import select_runs
 from posx.reports.data.io import read_csv
+from posx.reports.data.settings import model_card
 from posx.reports.document import Document
 from posx.reports.render import latex, markdown
 from posx.reports.tables import NOTHING, number, unsolved_flag
@@ -28,11 +32,14 @@ from posx.tasks.metrics import METRICS
 
 ROOT = Path(__file__).resolve().parent.parent
 PUBLISHED = ROOT / "results" / "published"
-PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "records.md"]
-_BLOCK = re.compile(r"(<!-- published: (\w+) ([\w =-]+) -->\n).*?(<!-- end -->)", re.S)
+PAGES = [
+    ROOT / name
+    for name in ("README.md", "docs/results.md", "docs/records.md", "docs/pretrained.md")
+]
+_BLOCK = re.compile(r"(<!-- published: (\w+) ([\w =.,-]+) -->\n).*?(<!-- end -->)", re.S)
 # Exact match by string length, from the logs committed in lacoco-lab/length_generalization.
 _THEIR_UNIQUE_COPY = {(51, 100): 0.999, (101, 150): 0.987}
-
+_METHODS = ["plain", "linear", "ntk", "yarn", "rerope", "window"]
 
 # The figures that the pages show, and which rows each has.
 _FIGURES = {
@@ -63,9 +70,17 @@ def document(name):
     return Document(read_csv(PUBLISHED / name / "results.csv"))
 
 
+def study_of(name):
+    """Pretrained models are as the rows describe them, so that this needs no network."""
+    cards = {
+        card["name"]: card for row in document(name).rows if (card := model_card(row.settings))
+    }
+    return load_study(config_of(name), find_model=lambda model: ModelCard(**cards[model]))
+
+
 def reports(name):
     """What the folder's report.md and report.tex should hold."""
-    report, folder, look = document(name), PUBLISHED / name, load_study(config_of(name)).report
+    report, folder, look = document(name), PUBLISHED / name, study_of(name).report
     report.baseline = look and look.baseline
     return {
         folder / "report.md": markdown.render(report),
@@ -95,35 +110,51 @@ def mean_over_strings(series, seed, shortest, longest):
     return fmean(row.exact_match for row in rows if shortest <= row.length // 2 - 1 <= longest)
 
 
-def means(name, score, *choices):
-    """Tasks side by side: the seeds solved, and the mean score.
-
-    `choices` are lengths, tasks, and conditions as `--where` takes them.
-    """
-    lengths = [int(word) for word in choices if word.isdigit()]
-    tasks = [word for word in choices if word.isalpha()]
+def _panels(name, choices):
+    """`choices` are lengths, tasks, and conditions as `--where` takes them."""
     conditions = [word for word in choices if "=" in word]
-    if tasks:
+    if tasks := [word for word in choices if word.isalpha()]:
         conditions.append(f"task={','.join(tasks)}")
-    kept = select_runs.matching_rows(document(name).rows, conditions)
+    panels = Document(select_runs.matching_rows(document(name).rows, conditions)).panels
+    return sorted(panels, key=lambda panel: tasks.index(panel.rows[0].task) if tasks else 0)
+
+
+def _mean_scores(series, score, choices):
+    found = [series.estimate(score, int(word)) for word in choices if word.isdigit()]
+    means = [number(x.mean, METRICS[score]) if x else NOTHING for x in found]
+    return [series.solved_count + unsolved_flag(series), *means]
+
+
+def _at_lengths(choices):
+    return [f"at {word}" for word in choices if word.isdigit()]
+
+
+def means(name, score, *choices):
+    """Tasks side by side: the seeds solved, and the mean score."""
     header, rows = ["encoding"], {}
-    for panel in Document(kept).panels:
-        header += [f"{panel.task}: solved", *(f"at {length}" for length in lengths)]
+    for panel in _panels(name, choices):
+        header += [f"{panel.task}: solved", *_at_lengths(choices)]
         for series in panel.series:
-            found = [series.estimate(score, length) for length in lengths]
-            row = rows.setdefault(series.label, [series.label])
-            row += [
-                series.solved_count + unsolved_flag(series),
-                *(number(x.mean, METRICS[score]) if x else NOTHING for x in found),
-            ]
+            rows.setdefault(series.label, [series.label])
+            rows[series.label] += _mean_scores(series, score, choices)
     return _markdown(header, rows.values())
 
 
-def by_task(name, *tasks):
+def by_length(name, *choices):
+    """Exact match, with a row for each task and encoding."""
+    rows = [
+        [f"{panel.task}, {series.label}", *_mean_scores(series, "exact_match", choices)]
+        for panel in _panels(name, choices)
+        for series in panel.series
+    ]
+    return _markdown(["task and encoding", "solved", *_at_lengths(choices)], rows)
+
+
+def by_task(name, *choices):
     """Exact match at twice the training length, with a row for each task."""
-    panels = [panel for panel in document(name).panels if panel.rows[0].task in tasks]
+    panels = _panels(name, choices)
     labels, rows = [series.label for series in panels[0].series], []
-    for panel in sorted(panels, key=lambda panel: tasks.index(panel.rows[0].task)):
+    for panel in panels:
         assert [series.label for series in panel.series] == labels
         trained = panel.rows[0].train_length
         cells = [
@@ -132,6 +163,45 @@ def by_task(name, *tasks):
         ]
         rows.append([panel.task, trained, *cells])
     return _markdown(["task", "trained at", *labels], rows)
+
+
+def method_scores(name, task, score, times):
+    """For each model, [seeds, methods] at this multiple of its training length."""
+    found = defaultdict(lambda: defaultdict(dict))
+    for row in document(name).rows:
+        if row.task == task and row.length == times * row.train_length:
+            found[row.label][row.seed][row.variant] = getattr(row, score)
+    return {
+        label: np.array([[own[method] for method in _METHODS] for own in seeds.values()])
+        for label, seeds in found.items()
+    }
+
+
+def methods(task, score):
+    """The tiny model and the real ones under each method, and how alike they rank them."""
+    rows = []
+    for times in (2, 4):
+        (tiny,) = method_scores("tiny-methods", task, score, times).values()
+        for name in ("tiny-methods", "pretrained"):
+            trained = method_scores(name, task, score, 1)
+            for label, scores in method_scores(name, task, score, times).items():
+                shown = [trained[label][:, 0].mean(), *scores.mean(0)]
+                alike = _agreement(tiny, scores[0]) if name == "pretrained" else [""] * 3
+                rows.append([f"{label} at {times}x", *(f"{x:.3f}" for x in shown), *alike])
+    return _markdown(["model", "plain at 1x", *_METHODS, "Spearman", "p", "over seeds"], rows)
+
+
+def _agreement(tiny, real):
+    """Spearman's correlation with the tiny seeds' mean, its exact p, and its range over seeds."""
+
+    def correlation(scores):
+        return spearmanr(scores, real).statistic
+
+    test = permutation_test(
+        [tiny.mean(0)], correlation, permutation_type="pairings", alternative="greater"
+    )
+    each = [correlation(scores) for scores in tiny]
+    return [f"{test.statistic:.2f}", f"{test.pvalue:.3f}", f"{min(each):.2f} to {max(each):.2f}"]
 
 
 def seeds(name, *lengths):
@@ -174,9 +244,8 @@ def _markdown(header, rows):
 
 
 def filled(page):
-    tables = {
-        table.__name__: table for table in (means, working_seeds, by_task, seeds, beside_theirs)
-    }
+    known = (means, by_length, by_task, methods, seeds, working_seeds, beside_theirs)
+    tables = {table.__name__: table for table in known}
     return _BLOCK.sub(
         lambda match: match[1] + tables[match[2]](*match[3].split()) + match[4],
         page.read_text("utf-8"),

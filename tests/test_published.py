@@ -14,6 +14,7 @@ from scripts.publish import (
     filled,
     final_series,
     reports,
+    study_of,
     training_minutes,
 )
 
@@ -34,15 +35,17 @@ def test_the_published_tables_are_those_of_the_rows(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_published_rows_are_all_that_the_committed_config_asks_for(name):
     rows = document(name).rows
-    study = load_study(config_of(name))
-    jobs = plan(study.cells)
+    jobs = plan(study_of(name).cells)
     # A text run's name holds its corpus, and the standard library differs between Pythons.
-    short = (lambda run: run.rpartition("-")[0]) if name == "text" else str
+
+    def short(run):
+        return run.rpartition("-")[0] if "-text-" in run else run
+
     assert {
         (short(r.run), trained_as(json.loads(r.settings), json.loads(r.code))) for r in rows
     } == {(short(job.name), trained_as(job.config.to_dict(), job.config.code)) for job in jobs}
     asked = {
-        (short(job.name), job.config.label or job.config.encoding.label, r.variant, r.length): r
+        (short(job.name), job.config.label or job.config.encoding_label, r.variant, r.length): r
         for job in jobs
         for r in job.requests
     }
@@ -72,7 +75,7 @@ def test_the_recall_record_keeps_its_rules_and_has_the_figures_that_the_docs_giv
         assert config.train.length <= 64 and (task.vocab, task.queries) == (256, 4)
     series = final_series("recall-record")
     means = [f"{fmean(series.scores('exact_match', n).values()):.3f}" for n in (4096, 65_536)]
-    readme, _, records = (page.read_text("utf-8") for page in PAGES)
+    readme, _, records, _ = (page.read_text("utf-8") for page in PAGES)
     assert "The mean is {} at 4,096 tokens, and {} at 65,536".format(*means) in records
     assert f"from 65,536 with {means[1]}" in readme
 

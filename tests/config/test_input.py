@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import posx
 from posx.config.load import load_study
 from posx.config.presets import preset_files
+from posx.config.pretrained import ModelCard
 from posx.config.resolve import restore
 from posx.config.sections import EvalSettings, ModelSettings, TrainSettings, minutes_in
 from posx.errors import PosxWarning
@@ -99,7 +100,9 @@ def test_a_config_is_found_here_then_in_configs_then_among_the_presets(cli):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("preset", preset_files(), ids=lambda path: path.name)
 def test_presets_are_valid_and_survive_being_stored(preset):
-    for cell in load_study(preset).cells:
+    sizes = {"parameters": 9, "vocab_size": 9, "layers": 1, "width": 8, "heads": 1, "length": 2048}
+    card = ModelCard(name="any", hash="0" * 64, rope=True, **sizes)
+    for cell in load_study(preset, find_model=lambda name: card).cells:
         again = restore(json.loads(json.dumps(cell.to_dict())), {}, cell.data)
         assert (again.name, again.encoding.label) == (cell.name, cell.encoding.label)
 

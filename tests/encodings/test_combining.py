@@ -95,7 +95,8 @@ def test_an_older_plugins_own_window_and_layers_stay_its_own():
         "    class Options(posx.Encoding.Options):\n"
         "        window: int = 2\n"
         "        layers: str = 'odd'\n"
-        "    def score(self, block): return block.distance * 0.0\n"
+        "    def score(self, block):\n"
+        "        return block.distance * 0.0 * self.options.window * len(self.options.layers)\n"
     )
     q, k, v = torch.randn(3, 1, 2, 9, 8)
     close(posx.attend(q, k, v, encoding_of("old.py")), posx.attend(q, k, v, encoding_of("nope")))

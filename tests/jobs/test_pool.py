@@ -134,7 +134,7 @@ def test_stacks_leave_no_gpu_idle(box, gpus, sizes):
 
 
 def test_stacks_fit_their_share_of_free_memory(box, monkeypatch):
-    monkeypatch.setattr(plan, "default_size", lambda job, memory: memory // GIB)
+    monkeypatch.setattr("posx.jobs.plan.default_stack_size", lambda job, memory: memory // GIB)
     box.sweep(["good"], each=2, stack=None, memory=11 * GIB)
     assert [len(names) for _, names in box.orders] == [4, 4, 4]
 

@@ -82,8 +82,9 @@ def test_a_csv_without_the_header_is_refused():
 def test_outdated_figures_go_and_the_users_own_stay(cli, add_run):
     for task in ("copy", "recall"):
         add_run([1, 1], {"task": task})
-    cli("report", "--where", "task=recall")
+    cli("report")
     Path("results/figures/mine.png").touch()
-    cli("report", "--where", "task=copy")
+    cli("rm", "--where", "task=recall", "--yes")
+    cli("report")
     names = {path.name for path in Path("results/figures").glob("*.png")}
     assert names == {"copy-64-exact_match.png", "copy-64-token_accuracy.png", "mine.png"}

@@ -50,7 +50,8 @@ def test_encodings_share_their_backbone_and_batches_and_seeds_do_not():
     backbone, batch = new_model(first).state_dict(), training_batch(first, first.build_task(), 3)
     for name in SPECS:
         options = name if isinstance(name, dict) else {"name": name}
-        config = config_of(encoding={**options, "random_offset": 99})
+        reads_ids = options["name"] not in ("coupled", "rope_2d")
+        config = config_of(encoding={**options, "random_offset": 99 if reads_ids else None})
         state = new_model(config).state_dict()
         assert all(torch.equal(state[key], value) for key, value in backbone.items())
         assert torch.equal(training_batch(config, config.build_task(), 3).tokens, batch.tokens)

@@ -24,6 +24,13 @@ def parsed(text: str) -> dict[str, Any]:
     return json.loads(text)
 
 
+def model_card(settings: str) -> dict[str, Any]:
+    """Empty unless the run is a pretrained model."""
+    model = parsed(settings).get("model")
+    card = model.get("pretrained") if isinstance(model, dict) else None
+    return card if isinstance(card, dict) else {}
+
+
 @cache
 def training(settings: str, code: str) -> Settings:
     """All that decides the weights but the seed, from a row's columns. Shared likewise."""
@@ -113,7 +120,7 @@ def _compared_within(scope: str, settings: Settings) -> str:
 
 def what_differs(runs: Sequence[tuple[str, str]]) -> list[str]:
     """For each run's settings and code, as JSON: what its name leaves unsaid among these runs."""
-    cards = [parsed(stored).get("model", {}).get("pretrained") or {} for stored, _ in runs]
+    cards = [model_card(stored) for stored, _ in runs]
     texts = [""] * len(runs)
     for pretrained in (False, True):  # which have hardly a setting in common
         kind = [index for index, card in enumerate(cards) if bool(card) == pretrained]
