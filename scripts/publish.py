@@ -19,12 +19,11 @@ import numpy as np
 from scipy.stats import binomtest, permutation_test, spearmanr
 
 import posx
-from posx.config.identity import parent_of
+from posx.config.identity import card_of, parent_of
 from posx.config.load import load_study
 from posx.config.pretrained import ModelCard
 from posx.reports.data import select_runs
 from posx.reports.data.io import read_csv
-from posx.reports.data.settings import model_card
 from posx.reports.document import Document
 from posx.reports.render import latex, markdown
 from posx.reports.tables import NOTHING, number, unsolved_flag
@@ -72,9 +71,8 @@ def document(name):
 
 def study_of(name):
     """Pretrained models are as the rows describe them, so that this needs no network."""
-    cards = {
-        card["name"]: card for row in document(name).rows if (card := model_card(row.settings))
-    }
+    found = (card_of(json.loads(row.settings)) for row in document(name).rows)
+    cards = {card["name"]: card for card in found if card}
     return load_study(config_of(name), find_model=lambda model: ModelCard(**cards[model]))
 
 

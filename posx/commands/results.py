@@ -90,7 +90,7 @@ def choose_runs(
     results = Results(out)
     if every and references:
         raise InputError("--all: name runs or pass --all, not both")
-    if every and not results.runs():
+    if every and not where and not results.runs():
         raise InputError(f"--all: there are no runs in {results.path / 'runs'}")
     named = [results.find(reference) for reference in references]
     if where:

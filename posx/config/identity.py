@@ -56,7 +56,7 @@ def training_settings(settings: dict[str, Any], code: dict[str, Any]) -> dict[st
     if parent := parent_of(settings):
         kept["train"]["init_from"] = parent["run"]
     kept |= {kind: _without_paths(kept[kind]) for kind in ("encoding", "task")}
-    if card := settings.get("model", {}).get("pretrained"):  # known by its files, not their place
+    if card := card_of(settings):  # known by its files, not their place
         kept |= {"model": {}, "encoding": {**kept["encoding"], "weights": card["hash"][:12]}}
     if DATA_KEY in code:  # the data is known by its content
         kept["task"] = {**kept["task"], "path": None}
@@ -75,6 +75,13 @@ def across_seeds(settings: dict[str, Any], code: dict[str, Any]) -> dict[str, An
 
 def parent_of(settings: dict[str, Any]) -> dict[str, Any] | None:
     return settings["train"].get("init_from")
+
+
+def card_of(settings: dict[str, Any]) -> dict[str, Any]:
+    """Empty unless the run is a pretrained model."""
+    model = settings.get("model")
+    card = model.get("pretrained") if isinstance(model, dict) else None
+    return card if isinstance(card, dict) else {}
 
 
 def longest_trained(settings: dict[str, Any]) -> int:

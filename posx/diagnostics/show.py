@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,7 @@ from posx.model.build import new_encoding, new_model
 from posx.reports.data.sources import folder_verdict
 from posx.reports.text import file_stem
 from posx.store.folders import Results
-from posx.store.runs import Run, open_run, stored_config
+from posx.store.runs import TinyRun, open_run, stored_config
 from posx.tasks.base import UNSCORED
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def show(
     tokens = _length(length or min(usual, longest_input(config.encoding.options)), config)
     override_eval(config, [("eval.lengths", Node(tokens, f"--length {length}"))])  # to check it
     check_unchanged(config, tokens)
-    run = open_run(stored, config, devices.choose_device(device))
+    run = cast(TinyRun, open_run(stored, config, devices.choose_device(device)))
     return show_run(run, folder_verdict(stored), tokens, folder)
 
 
@@ -159,7 +159,7 @@ def show_order(folder: Path) -> dict[str, Any]:
 
 
 @style.styled
-def show_run(run: Run, solved: bool | None, length: int, folder: Path) -> dict[str, Any]:
+def show_run(run: TinyRun, solved: bool | None, length: int, folder: Path) -> dict[str, Any]:
     config, trained = run.config, run.config.longest_trained
     title = f"{config.label or config.encoding.label} on {config.task.label}, seed {config.seed}"
     found, met = diagnosis.diagnose(run, length, solved), diagnosis.met_in_training(run)
@@ -195,7 +195,7 @@ def show_run(run: Run, solved: bool | None, length: int, folder: Path) -> dict[s
     }
 
 
-def _example(run: Run, length: int) -> dict[str, Any]:
+def _example(run: TinyRun, length: int) -> dict[str, Any]:
     """The first example that has an error, from a little before that error."""
     task = run.config.build_task()
     for index in range(_EXAMPLES_SEARCHED):

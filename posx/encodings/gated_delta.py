@@ -54,10 +54,12 @@ class GatedDelta(Encoding):
         span = max(4, _CPU_TOKENS // len(x) // _CPU_CHUNK) * _CPU_CHUNK
         if not x.is_cpu or x.shape[1] <= span:
             return mixer(block.q, block.k, block.v, x, state)
+        assert block.v is not None
         outputs = []
         for piece in zip(*(t.split(span, -2) for t in (block.q, block.k, block.v, x)), strict=True):
             out, state = mixer(*piece, state)
             outputs.append(out)
+        assert state is not None
         return torch.cat(outputs, dim=2), state
 
 

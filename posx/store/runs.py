@@ -15,6 +15,7 @@ from posx.errors import FileError, OptionError
 from posx.model.build import new_model
 from posx.model.generate import predict
 from posx.model.pretrained.model import Model, PretrainedModel
+from posx.model.transformer import Transformer
 from posx.store import files, tensors
 from posx.store.folders import Results, RunFolder
 from posx.store.records import RunRecord
@@ -32,6 +33,12 @@ class Run:
     def predict(self, text: str, count: int | None = None) -> dict[str, Any]:
         """Its `answer` to symbols of its task, such as "7 3 5 9", and the `expected` one."""
         return predict(self.model, self.config, text, count)
+
+
+class TinyRun(Run):
+    """For type checks: a run whose model is posx's own, and so has an encoding and layers."""
+
+    model: Transformer
 
 
 def stored_config(folder: RunFolder, trust_code: bool) -> Config:

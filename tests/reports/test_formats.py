@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from posx.errors import InputError
 from posx.reports.data.io import read_csv, to_csv
 from posx.reports.render import latex
-from tests.reports.made_up import made_up_rows
+from tests.reports.made_up import made_up_folder, made_up_rows
 
 LABELS = ["[red]x[/]", "a|b *c* _d_", "=1+1", "'q", "None", "<script>x</script>", r"\x{&%$#^~ éβ$"]
 
@@ -79,9 +79,9 @@ def test_a_csv_without_the_header_is_refused():
         read_csv(Path("a.csv"))
 
 
-def test_outdated_figures_go_and_the_users_own_stay(cli, add_run):
+def test_outdated_figures_go_and_the_users_own_stay(cli):
     for task in ("copy", "recall"):
-        add_run([1, 1], {"task": task})
+        made_up_folder([1, 1], {"task": task})
     cli("report")
     Path("results/figures/mine.png").touch()
     cli("rm", "--where", "task=recall", "--yes")

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from posx.store.runs import Run
+from posx.store.runs import TinyRun
 from posx.tasks.base import UNSCORED
 from posx.tasks.metrics import METRICS, TOKEN_ACCURACY, Metric
 from posx.training.batches import Batch, held_out_batch, testing
@@ -26,7 +26,7 @@ _QUIET_SECONDS = 5
 log = logging.getLogger("posx")
 
 
-def metric_of(run: Run) -> Metric:
+def metric_of(run: TinyRun) -> Metric:
     """Token accuracy, unless the task is judged by a loss."""
     own = METRICS[run.config.build_task().report_metrics[0]]
     return own if own.learned_at is None else TOKEN_ACCURACY
@@ -83,7 +83,7 @@ class Answers:
         return bool(np.abs(ours - theirs).max() <= _SAME_LOGITS * np.abs(theirs).max())
 
 
-def examples(run: Run, length: int, count: int, first: int = 0) -> Batch:
+def examples(run: TinyRun, length: int, count: int, first: int = 0) -> Batch:
     task = run.config.build_task()
     batch = held_out_batch(run.config, task, length, testing(run.config.eval.seed), count, first)
     counted = batch.targets[:, -(task.fixed_targets or 0) :]
@@ -104,7 +104,7 @@ def moved(batch: Batch, shift: int, start: int = 0) -> Batch:
     return replace(batch, positions=positions.expand_as(batch.tokens))
 
 
-def sources(run: Run, batch: Batch, most: int | None = None) -> np.ndarray:
+def sources(run: TinyRun, batch: Batch, most: int | None = None) -> np.ndarray:
     """[B, T]: where the answer of each scored token stands, for about `most` tokens an example."""
     task, found = run.config.build_task(), np.full(batch.tokens.shape, NO_SOURCE)
     scored = (batch.targets != UNSCORED).cpu().numpy()
@@ -127,12 +127,12 @@ def spread(values: np.ndarray, most: int) -> list[int]:
     return values[places.round().astype(int)].tolist()
 
 
-def rows_at_a_time(run: Run, batch: Batch) -> int:
+def rows_at_a_time(run: TinyRun, batch: Batch) -> int:
     return max(8, _PAIRS // (batch.tokens.numel() * run.config.model.heads))
 
 
 @torch.inference_mode()
-def logits_for(run: Run, batch: Batch) -> Tensor:
+def logits_for(run: TinyRun, batch: Batch) -> Tensor:
     """[B, Q, vocab], in the model's own precision whatever autocast the caller is under."""
     rows = rows_at_a_time(run, batch) if batch.tokens.shape[1] > _FUSED_UP_TO else None
     with torch.autocast(batch.tokens.device.type, enabled=False):
@@ -140,12 +140,12 @@ def logits_for(run: Run, batch: Batch) -> Tensor:
         return run.model(batch.tokens, positions=batch.positions, last=last, block_size=rows)
 
 
-def answer(run: Run, batch: Batch) -> Answers:
+def answer(run: TinyRun, batch: Batch) -> Answers:
     return Answers.of(logits_for(run, batch), batch.targets, metric_of(run))
 
 
 @contextmanager
-def before_each_layer(run: Run, hook: Callable[[int, tuple], tuple | None]) -> Iterator[None]:
+def before_each_layer(run: TinyRun, hook: Callable[[int, tuple], tuple | None]) -> Iterator[None]:
     """`hook` gets each layer's index and arguments, and may return other arguments."""
     handles = [
         layer.register_forward_pre_hook(lambda _, given, index=index: hook(index, given))

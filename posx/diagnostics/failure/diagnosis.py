@@ -14,7 +14,7 @@ from posx.diagnostics.failure.verdict import Verdict, judge
 from posx.diagnostics.random_inputs import reads_tokens
 from posx.encodings.base import Block
 from posx.model.attention.reference import logits_of, open_block, weights_of
-from posx.store.runs import Run
+from posx.store.runs import TinyRun
 from posx.tasks.base import UNSCORED
 from posx.training.batches import Batch, training_batch, training_length
 
@@ -66,7 +66,7 @@ class MetInTraining:
     answer_distances: tuple[int, int] | None  # the shortest and longest, if the task says
 
 
-def met_in_training(run: Run) -> MetInTraining:
+def met_in_training(run: TinyRun) -> MetInTraining:
     """From the run's own batches, at a sample of its lengths from the shortest to the longest."""
     config, task = run.config, run.config.build_task()
     steps = answers.spread(np.arange(config.train.steps), _REPLAYED_STEPS)
@@ -89,7 +89,7 @@ def met_in_training(run: Run) -> MetInTraining:
 
 
 @torch.inference_mode()
-def diagnose(run: Run, length: int, solved: bool | None) -> Diagnosis:
+def diagnose(run: TinyRun, length: int, solved: bool | None) -> Diagnosis:
     """`solved` is the reports' verdict. Only a run that learned its task is probed."""
     trained = run.config.longest_trained
     rungs = dict.fromkeys(round(trained * (length / trained) ** (rung / 5)) for rung in range(6))
@@ -101,7 +101,7 @@ def diagnose(run: Run, length: int, solved: bool | None) -> Diagnosis:
     return Diagnosis(ladder, shifts, _drift(run, shifts), probes, verdict)
 
 
-def _drift(run: Run, shifts: list[int]) -> Tensor | None:
+def _drift(run: TinyRun, shifts: list[int]) -> Tensor | None:
     """None where there is no score to drift, or where it follows the tokens and not these ids."""
     if not run.model.encoding.attends:
         return None
@@ -113,7 +113,7 @@ def _drift(run: Run, shifts: list[int]) -> Tensor | None:
     return drift if moves or not reads_tokens(run.model.encoding, run.config.build_task()) else None
 
 
-def _measure(run: Run, length: int, count: int) -> AtLength:
+def _measure(run: TinyRun, length: int, count: int) -> AtLength:
     Progress(f"Scoring at length {length:,}", length)
     batch = answers.examples(run, length, count)
     found, blocks = observe(run, batch)
@@ -123,14 +123,14 @@ def _measure(run: Run, length: int, count: int) -> AtLength:
     return AtLength(batch, found, answers.answer_distances(sources), found.marks[sampled], entropy)
 
 
-def _by_layer(run: Run, found: dict[int, Tensor]) -> Tensor:
+def _by_layer(run: TinyRun, found: dict[int, Tensor]) -> Tensor:
     """[layers, H], with NaN for the layers that are missing."""
     missing = torch.full((run.config.model.heads,), torch.nan)
     return torch.stack([found.get(n, missing).cpu() for n in range(run.config.model.layers)])
 
 
 @torch.inference_mode()
-def attention_maps(run: Run, length: int) -> dict[int, Tensor]:
+def attention_maps(run: TinyRun, length: int) -> dict[int, Tensor]:
     """By layer, [H, rows, bins] for one example: evenly spaced queries, keys summed into bins."""
     Progress(f"Mapping attention at length {length:,}", length)
     size, batch = min(length, _MAP_SIZE), answers.examples(run, length, 1)
@@ -145,7 +145,7 @@ def attention_maps(run: Run, length: int) -> dict[int, Tensor]:
     return maps
 
 
-def observe(run: Run, batch: Batch) -> tuple[Answers, Iterator[Block]]:
+def observe(run: TinyRun, batch: Batch) -> tuple[Answers, Iterator[Block]]:
     """The model's answers, and the whole sequence as each layer that keeps attention got it."""
     model = run.model
     residuals: list[Tensor] = []
@@ -162,7 +162,7 @@ def observe(run: Run, batch: Batch) -> tuple[Answers, Iterator[Block]]:
     return found, blocks()
 
 
-def entropy_at(run: Run, block: Block, scored: np.ndarray) -> Tensor:
+def entropy_at(run: TinyRun, block: Block, scored: np.ndarray) -> Tensor:
     """[H], in nats: the mean over a sample of the scored tokens [B, Q]."""
     offset = block.keys.stop - scored.shape[1]
     entropies = []
@@ -174,7 +174,7 @@ def entropy_at(run: Run, block: Block, scored: np.ndarray) -> Tensor:
     return torch.cat(entropies).mean(0)
 
 
-def neighbour_score(run: Run, batch: Batch) -> Tensor:
+def neighbour_score(run: TinyRun, batch: Batch) -> Tensor:
     """[layers, H]: the mean logit of the previous token."""
     queries = answers.spread(np.arange(1, batch.tokens.shape[1]), _QUERIES)
     scores = {
@@ -184,13 +184,13 @@ def neighbour_score(run: Run, batch: Batch) -> Tensor:
     return _by_layer(run, scores)
 
 
-def _logits_at(run: Run, block: Block, query: int) -> Tensor:
+def _logits_at(run: TinyRun, block: Block, query: int) -> Tensor:
     """[B, H, query + 1]"""
     part = block.part(slice(query, query + 1), slice(0, query + 1))
     return logits_of(part, run.model.encoding.at_layer(block.layer))[:, :, 0]
 
 
-def _weights_at(run: Run, block: Block, query: int) -> Tensor:
+def _weights_at(run: TinyRun, block: Block, query: int) -> Tensor:
     """[B, H, query + 1]"""
     part = block.part(slice(query, query + 1), slice(0, query + 1))
     encoding = run.model.encoding.at_layer(block.layer)

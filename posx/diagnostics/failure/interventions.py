@@ -16,7 +16,7 @@ from posx.diagnostics.failure.answers import NO_SOURCE, Answers, Progress
 from posx.encodings.base import Block, Encoding
 from posx.model.attention.dispatch import attend_block
 from posx.model.attention.reference import logits_of, mix_values, open_block, weights_of
-from posx.store.runs import Run
+from posx.store.runs import TinyRun
 from posx.tasks.streams import Stream
 from posx.training.batches import Batch
 
@@ -33,7 +33,7 @@ def distance_cap(encoding: Encoding) -> int:
 
 
 def answer_without(
-    run: Run, batch: Batch, causes: Collection[Cause], progress: Progress
+    run: TinyRun, batch: Batch, causes: Collection[Cause], progress: Progress
 ) -> Answers:
     keys = _FewerKeys.of(run, batch) if Cause.KEYS in causes else None
     attention = _Attention(run, batch, causes, keys, progress)
@@ -58,7 +58,7 @@ class _FewerKeys:
     draws: Tensor  # [B, T] in [0, 1)
 
     @classmethod
-    def of(cls, run: Run, batch: Batch) -> "_FewerKeys":
+    def of(cls, run: TinyRun, batch: Batch) -> "_FewerKeys":
         found, device = answers.sources(run, batch), batch.tokens.device
         sources = torch.from_numpy(found).to(device) if (found != NO_SOURCE).any() else None
         draws = Stream("fewer keys", count=len(found)).uniform(found.shape[1])
@@ -89,7 +89,7 @@ class _FewerKeys:
 class _Attention:
     """Stands in for `attend`. It takes a few queries at a time, so memory is linear in length."""
 
-    run: Run
+    run: TinyRun
     batch: Batch
     causes: Collection[Cause]
     keys: _FewerKeys | None

@@ -9,7 +9,7 @@ from posx.diagnostics.failure.answers import NO_SOURCE, Answers, Progress
 from posx.diagnostics.failure.interventions import Cause, answer_without
 from posx.diagnostics.random_inputs import reads_tokens
 from posx.encodings.positions import stay_in_trained_range
-from posx.store.runs import Run
+from posx.store.runs import TinyRun
 from posx.training.batches import Batch
 
 LABELS = {
@@ -44,7 +44,7 @@ class Probe:
 
 
 def run_probes(
-    run: Run, batch: Batch, long: Answers, distances: np.ndarray, solved: bool | None
+    run: TinyRun, batch: Batch, long: Answers, distances: np.ndarray, solved: bool | None
 ) -> dict[str, Probe]:
     """By the names in LABELS. `long` and `distances` are the batch's, with nothing changed."""
     length, trained = batch.tokens.shape[1], run.config.longest_trained
@@ -80,19 +80,19 @@ def _probe(found: Answers, unchanged: Answers | None = None, why_not: str | None
     return Probe(found, _NO_EFFECT if unchanged and found.same_logits(unchanged) else why_not)
 
 
-def _no_new_positions(run: Run, length: int) -> str | None:
+def _no_new_positions(run: TinyRun, length: int) -> str | None:
     if stay_in_trained_range(run.config.encoding.options):
         return _RANDOMIZED
     met = length <= run.config.sizes.max_position + 1
     return "training met all of these positions" if met else None
 
 
-def _shifted(run: Run, batch: Batch, short: Answers, length: int) -> Probe:
+def _shifted(run: TinyRun, batch: Batch, short: Answers, length: int) -> Probe:
     found = answers.answer(run, answers.moved(batch, room_past_training(run, length)))
     return _probe(found, short, _no_new_positions(run, length))
 
 
-def _stretched(run: Run, batch: Batch, short: Answers, length: int, far: np.ndarray) -> Probe:
+def _stretched(run: TinyRun, batch: Batch, short: Answers, length: int, far: np.ndarray) -> Probe:
     """A gap before the scored tokens makes the mean distance to the answer the long examples'."""
     found = answers.sources(run, batch)
     near, first_scored = answers.answer_distances(found), found.shape[1] - batch.targets.shape[1]
@@ -106,13 +106,13 @@ def _stretched(run: Run, batch: Batch, short: Answers, length: int, far: np.ndar
     return _probe(answers.answer(run, answers.moved(batch, gap, first_scored)), short, why_not)
 
 
-def room_past_training(run: Run, length: int) -> int:
+def room_past_training(run: TinyRun, length: int) -> int:
     """How much further a long example's positions reach than a short one's."""
     randomized = stay_in_trained_range(run.config.encoding.options)
     return 0 if randomized else max(0, length - run.config.longest_trained)
 
 
-def _removals(run: Run, batch: Batch, long: Answers) -> dict[str, Probe]:
+def _removals(run: TinyRun, batch: Batch, long: Answers) -> dict[str, Probe]:
     length = batch.tokens.shape[1]
 
     def without(name: str, causes: list[Cause]) -> Probe:

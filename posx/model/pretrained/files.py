@@ -56,7 +56,7 @@ def describe(name: str | Path) -> ModelCard:
             width=embedding.embedding_dim,
             heads=getattr(config, "num_attention_heads", 1),
             length=length,
-            has_position_table=bool(length) and _has_table(outline, length),
+            has_position_table=length is not None and _has_table(outline, length),
             rope=hasattr(getattr(outline.base_model, "rotary_emb", None), "inv_freq"),
         )
 

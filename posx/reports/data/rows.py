@@ -12,11 +12,12 @@ from posx.config.identity import (
     Correction,
     ScoreRequest,
     Variant,
+    card_of,
     longest_trained,
     missed_corrections,
 )
 from posx.config.recipes import recipe_of
-from posx.reports.data.settings import Settings, model_card, parsed, training
+from posx.reports.data.settings import Settings, parsed, training
 from posx.reports.text import plain
 from posx.store.folders import RunFolder
 from posx.store.records import FORMAT_VERSION, RunRecord, Score, check_metrics, check_settings
@@ -109,7 +110,7 @@ class Row(BaseModel):
 
     @property
     def pretrained(self) -> bool:
-        return bool(model_card(self.settings))
+        return bool(card_of(parsed(self.settings)))
 
     def level(self, metric: Metric, at_training_length: float) -> Metric:
         """The metric, with what this row's run must keep to at a longer length."""

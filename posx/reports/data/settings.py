@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from posx.config.identity import across_seeds, canonical, parent_of, spell
+from posx.config.identity import across_seeds, canonical, card_of, parent_of, spell
 from posx.config.recipes import RECIPES, recipe_of
 from posx.reports.text import plain
 
@@ -22,13 +22,6 @@ FINE_TUNING_KEYS = ("train.init_from", "train.extend")  # which labels put in wo
 def parsed(text: str) -> dict[str, Any]:
     """A row's column of JSON. Shared between callers, who must not change it."""
     return json.loads(text)
-
-
-def model_card(settings: str) -> dict[str, Any]:
-    """Empty unless the run is a pretrained model."""
-    model = parsed(settings).get("model")
-    card = model.get("pretrained") if isinstance(model, dict) else None
-    return card if isinstance(card, dict) else {}
 
 
 @cache
@@ -120,7 +113,7 @@ def _compared_within(scope: str, settings: Settings) -> str:
 
 def what_differs(runs: Sequence[tuple[str, str]]) -> list[str]:
     """For each run's settings and code, as JSON: what its name leaves unsaid among these runs."""
-    cards = [model_card(stored) for stored, _ in runs]
+    cards = [card_of(parsed(stored)) for stored, _ in runs]
     texts = [""] * len(runs)
     for pretrained in (False, True):  # which have hardly a setting in common
         kind = [index for index, card in enumerate(cards) if bool(card) == pretrained]
