@@ -32,6 +32,18 @@ def symbol_tokens(tokenizer: Any, wanted: int) -> list[int]:
     return [ordinary[at] for at in Stream("symbol tokens").distinct(len(ordinary), wanted)[0]]
 
 
+@lru_cache(maxsize=1)  # a copy takes as long as scoring hundreds of tokens
+def _exact_copy(tokenizer: Any) -> Any:
+    """A tokenizer that adds nothing to a text, and drops nothing."""
+    backend = tokenizer.backend_tokenizer
+    exact = type(backend).from_str(backend.to_str())
+    exact.post_processor = None  # which adds markers, and trims spaces from offsets
+    exact.encode_special_tokens = True  # "<|endoftext|>" in a corpus is text
+    exact.no_truncation()
+    exact.no_padding()
+    return exact
+
+
 class TokenizedText(Task):
     """The text task. An example's targets are the tokens that end in its last `scored` bytes.
 
@@ -48,12 +60,7 @@ class TokenizedText(Task):
             raise InputError("to score text, the model needs a tokenizer.json that gives offsets")
         self.text, self.vocab_size = text, len(tokenizer)
         self.report_metrics, self.baseline_name = text.report_metrics, text.baseline_name
-        backend = tokenizer.backend_tokenizer
-        self._exact = type(backend).from_str(backend.to_str())
-        self._exact.post_processor = None  # which adds markers, and trims spaces from offsets
-        self._exact.encode_special_tokens = True  # "<|endoftext|>" in a corpus is text
-        self._exact.no_truncation()
-        self._exact.no_padding()
+        self._exact = _exact_copy(tokenizer)
         self._piece = lru_cache(maxsize=256)(self._tokenize)
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
