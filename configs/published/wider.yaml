@@ -3,6 +3,8 @@
 recipe: 2
 x-seeds: &seeds [0, 1, 2]
 x-six: &six [sinusoidal, learned, shaw, t5, rope, alibi]
+x-recent: &recent [coupled, rope_2d, gated_delta, {name: gated_delta, layers: [0]}]
+x-repetitive: &repetitive {name: copy, repetitive: true}
 eval: {lengths: [64, 128, 256, 512]}
 grid:
   # The main table's model, so that these rows can stand beside it.
@@ -28,6 +30,16 @@ grid:
     task: [copy, recall]
     encoding: learned
     eval.extend: [[clamp, interpolate]]
+  - seed: *seeds
+    task: [copy, *repetitive, recall]
+    encoding: *recent
+  - seed: *seeds
+    task: [copy, *repetitive, recall]
+    encoding: nope
+    model.canon: true
+  - seed: *seeds
+    task: [*repetitive]
+    encoding: [t5, conv]
   # The other tasks need 4 layers, and some need easier options than their defaults.
   - seed: *seeds
     task: [flipflop, {name: zoology, vocab: 256}]
@@ -42,9 +54,12 @@ grid:
     model.layers: 4
     train: {length: 32, steps: 2000, batch_size: 48, lr: 0.01}
     eval.lengths: [[32, 64, 128, 256]]
-  - seed: *seeds
+  - &algorithmic
+    seed: *seeds
     task: [reverse, {name: sort, vocab: 10}, addition, parity]
     encoding: *six
     model.layers: 4
     train.length: 16
     eval.lengths: [[16, 32, 64, 128]]
+  - {<<: *algorithmic, encoding: *recent}
+  - {<<: *algorithmic, encoding: nope, model.canon: true}
