@@ -28,7 +28,7 @@ class Coupled(Encoding):
     relative = True
     learned = True
     paper = "after Cho et al. 2024, arXiv:2405.20671"
-    note = "is told where the task's separators are, if it has any"
+    note = "told where the task's separators are, if it has any"
 
     def __init__(self, options: Options, sizes: Sizes) -> None:
         super().__init__(options, sizes)

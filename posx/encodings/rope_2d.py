@@ -22,7 +22,7 @@ class RoPE2D(Encoding):
     point = "query_key"
     relative = True
     paper = "Wen et al. 2026, arXiv:2607.16072"
-    note = "is told where the task's separators are, if it has any"
+    note = "told where the task's separators are, if it has any"
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
