@@ -182,15 +182,15 @@ def test_series_are_told_apart_and_chosen_with_all_none_and_only(visit):
     looks = seen(page, "figure .series").evaluate_all("""groups => groups.map(group => {
         const { stroke, strokeDasharray } = getComputedStyle(group.querySelector("polyline"));
         return stroke + strokeDasharray })""")
-    assert len(set(looks)) == len(looks) == 19
+    assert len(set(looks)) == len(looks) == 24
     seen(page, "figure label").first.hover()
     dimmed = "groups => groups.filter(group => getComputedStyle(group).opacity < 1).length"
-    assert seen(page, "figure .series").evaluate_all(dimmed) == 18
+    assert seen(page, "figure .series").evaluate_all(dimmed) == 23
     page.focus("#score")
     for _ in range(4):
         page.keyboard.press("Tab")
     assert page.evaluate("document.activeElement.type") == "checkbox"
-    for button, count in (("none", 0), ("only fox", 1), ("all", 19)):
+    for button, count in (("none", 0), ("only fox", 1), ("all", 24)):
         page.get_by_role("button", name=button, exact=True).click()
         assert seen(page, "figure .series").count() == seen(page, "input:checked").count() == count
 
