@@ -75,13 +75,23 @@ def test_the_recall_record_keeps_its_rules_and_has_the_figures_that_the_docs_giv
         assert config.train.length <= 64 and (task.vocab, task.queries) == (256, 4)
     series = final_series("recall-record")
     means = [f"{fmean(series.scores('exact_match', n).values()):.3f}" for n in (4096, 65_536)]
-    readme, _, records, _ = (page.read_text("utf-8") for page in PAGES)
+    records = PAGES[2].read_text("utf-8")
     assert "The mean is {} at 4,096 tokens, and {} at 65,536".format(*means) in records
-    assert f"from 65,536 with {means[1]}" in readme
 
 
-@pytest.mark.parametrize("name", ["copy-record", "recall-record"])
-def test_a_record_keeps_the_rules_that_both_share(name):
+def test_recall_in_the_papers_layout_keeps_its_rules_and_has_the_figure_that_the_docs_give():
+    for config in load_study(config_of("recall-paper")).cells:
+        task = config.task.options
+        assert (task.layout, task.vocab, task.queries) == ("paper", 256, 4)
+        assert config.train.length == 64 + 25
+    mean = fmean(final_series("recall-paper").scores("exact_match", 65_536 + 25).values())
+    readme, _, records, _ = (page.read_text("utf-8") for page in PAGES)
+    assert f"The mean at the longest length is {mean:.3f}" in records
+    assert f"from 65,536 with {mean:.3f}" in readme
+
+
+@pytest.mark.parametrize("name", ["copy-record", "recall-record", "recall-paper"])
+def test_a_record_keeps_the_rules_that_all_share(name):
     for config in load_study(config_of(name)).cells:
         assert config.sizes.max_position < config.train.length
     series = final_series(name)
