@@ -48,7 +48,7 @@ def speed(device, threads):
         "rerope": partial(_score, model, config, LENGTH, "rerope"),
     }
     with devices.using_threads(threads):
-        times = in_turns(contenders, device, 3)
+        times = in_turns(contenders, device, 11)
     rows = [
         [name, spread(times[name]), f"{ratio(times[name], times[other]):.2f}x of {other}"]
         for name, other in (("plain", "transformers"), ("rerope", "plain"))

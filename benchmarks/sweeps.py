@@ -38,5 +38,10 @@ def _sweep(device, preset, tree, out):
     command = [sys.executable, "-m", "posx", "sweep", "--config", preset, "--out", out]
     command += ["--device", str(device)]
     # `-m` imports the posx of the current folder.
-    work = partial(subprocess.run, command, cwd=tree, capture_output=True, check=True)
-    return seconds(work, device), pd.read_csv(out / "results.csv")
+    return seconds(partial(_quietly, command, tree), device), pd.read_csv(out / "results.csv")
+
+
+def _quietly(command, folder):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
