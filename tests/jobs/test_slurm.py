@@ -144,8 +144,9 @@ def test_an_array_gives_the_local_scores_and_is_never_queued_twice(cli, cluster)
     assert "ArrayTaskThrottle=1" in slurm("scontrol", "show", "job", jobs[0])
     reply = cli(*flags)
     assert "4 runs already queued" in reply.err and "Submitted" not in reply.err
+    untimed = {"train_seconds": 0, "cpu_seconds": 0}
     for ours, theirs in zip(reply.json, local, strict=True):
-        assert {**ours, "train_seconds": 0} == {**theirs, "train_seconds": 0}
+        assert ours | untimed == theirs | untimed
     assert weights("on slurm") == weights("results")
 
 
