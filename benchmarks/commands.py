@@ -1,7 +1,6 @@
 """Whole commands, from the start of the process."""
 
 import json
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -10,7 +9,7 @@ from pathlib import Path
 import torch
 
 import posx
-from benchmarks.timing import in_turns, print_table, spread
+from benchmarks.timing import in_turns, output_of, print_table, spread
 
 RECIPES, SEEDS = 200, 5
 
@@ -39,7 +38,7 @@ def _fill(out):
 
 def run():
     def command(*arguments):
-        subprocess.run([sys.executable, "-m", "posx", *arguments], capture_output=True, check=True)
+        output_of([sys.executable, "-m", "posx", *arguments])
 
     with tempfile.TemporaryDirectory() as out:
         _fill(Path(out))

@@ -1,6 +1,5 @@
 """Scoring pythia-70m on text: against transformers, ReRoPE against plain, and peak memory."""
 
-import subprocess
 import sys
 from functools import partial
 
@@ -8,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from benchmarks.timing import in_turns, peak_bytes, print_table, ratio, spread
+from benchmarks.timing import in_turns, output_of, peak_bytes, print_table, ratio, spread
 from posx import devices
 from posx.config.identity import ScoreRequest
 from posx.config.load import load_study
@@ -61,7 +60,7 @@ def memory(device):
     rows = []
     for method in ("plain", "rerope"):
         command = [sys.executable, "-m", __name__, method, str(device)]
-        peak = float(subprocess.run(command, capture_output=True, check=True).stdout)
+        peak = float(output_of(command))
         rows.append([method, f"{peak / 1e9:.2f}"])
     print_table(f"pythia-70m on {MEMORY_LENGTH:,} tokens", ["method", "peak memory, GB"], rows)
 

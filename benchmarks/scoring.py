@@ -1,7 +1,6 @@
 """Scoring long copy examples: against the peer, against nope, and peak memory."""
 
 import json
-import subprocess
 import sys
 from functools import partial
 
@@ -14,6 +13,7 @@ from benchmarks.timing import (
     default_config,
     fastest,
     in_turns,
+    output_of,
     peak_bytes,
     print_table,
     ratio,
@@ -80,7 +80,7 @@ def memory(device):
         rows = []
         for spec in specs:
             command = [sys.executable, "-m", __name__, json.dumps(spec), str(length), str(device)]
-            peak = float(subprocess.run(command, capture_output=True, check=True).stdout)
+            peak = float(output_of(command))
             rows.append([default_config(spec, "copy").encoding.label, f"{peak / 1e9:.2f}"])
         print_table(f"One example of {length:,} tokens", ["encoding", f"peak {what}, GB"], rows)
 

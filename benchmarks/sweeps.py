@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.timing import print_table, seconds
+from benchmarks.timing import output_of, print_table, seconds
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -38,10 +38,4 @@ def _sweep(device, preset, tree, out):
     command = [sys.executable, "-m", "posx", "sweep", "--config", preset, "--out", out]
     command += ["--device", str(device)]
     # `-m` imports the posx of the current folder.
-    return seconds(partial(_quietly, command, tree), device), pd.read_csv(out / "results.csv")
-
-
-def _quietly(command, folder):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)
+    return seconds(partial(output_of, command, tree), device), pd.read_csv(out / "results.csv")

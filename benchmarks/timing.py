@@ -3,6 +3,7 @@
 import re
 import resource
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -28,6 +29,14 @@ def seconds(work, device):
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter() - start
+
+
+def output_of(command, folder=None):
+    """Its stdout. Its stderr is shown only if it fails."""
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr or f"{command} exited with {done.returncode}")
+    return done.stdout
 
 
 def in_turns(contenders, device, rounds):
