@@ -1,12 +1,11 @@
 """`coupled` on one very long example, with the model of structure-record.yaml."""
 
-import subprocess
 import sys
 from functools import partial
 
 import torch
 
-from benchmarks.timing import peak_bytes, print_table, seconds
+from benchmarks.timing import output_of, peak_bytes, print_table, seconds
 from posx import devices
 from posx.config.identity import ScoreRequest
 from posx.config.load import load_study
@@ -20,7 +19,7 @@ def run(device):
     rows, before = [], None
     for length in LENGTHS:
         command = [sys.executable, "-m", __name__, str(length), str(device)]
-        spent, peak = map(float, subprocess.check_output(command).split())
+        spent, peak = map(float, output_of(command).split())
         growth, before = f"{spent / before:.1f}x" if before else "", spent
         rows.append([f"{length:,}", f"{spent:.2f}", growth, f"{peak / 1e9:.2f}"])
     header = ["tokens", "seconds", "of the row above", "peak memory, GB"]
