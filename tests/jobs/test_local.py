@@ -15,6 +15,7 @@ from tests.helpers import (
     alive,
     checkpoints,
     children,
+    python,
     snapshot,
     start,
     tiny,
@@ -125,6 +126,17 @@ def test_nohup_survives_a_hangup_and_two_commands_share_the_work(uninterrupted):
     log = Path("log").read_text()
     assert log.count("step 250/250") == 2 and "resuming" not in log and "\x1b" not in log
     assert len(Path("results/results.csv").read_text().splitlines()) == 5
+
+
+def test_what_the_tests_start_hears_signals_under_nohup_in_the_background():
+    child = "import signal as s; print([s.getsignal(n) is s.SIG_IGN for n in (s.SIGHUP, s.SIGINT)])"
+    suite = (
+        "import signal, sys\n"
+        "for number in (signal.SIGHUP, signal.SIGINT): signal.signal(number, signal.SIG_IGN)\n"
+        "from tests import conftest, helpers\n"
+        "print(helpers.python(sys.argv[1]))"
+    )
+    assert python(suite, child).strip() == "[False, False]"
 
 
 def test_a_failure_costs_only_its_own_run_and_a_rerun_does_only_that(cli):
