@@ -53,7 +53,8 @@ def config_of(name):
 
 
 def publish(name, *sources):
-    folder, config = PUBLISHED / name, config_of(name)
+    folder = PUBLISHED / name
+    config = config_of(name)
     with TemporaryDirectory() as scratch:
         posx.report(*sources, config=config, out=scratch, figures=False)
         shutil.rmtree(folder, ignore_errors=True)
@@ -78,20 +79,20 @@ def study_of(name):
 
 def reports(name):
     """What the folder's report.md and report.tex should hold."""
-    report, folder, look = document(name), PUBLISHED / name, study_of(name).report
-    report.baseline = look and look.baseline
+    report = document(name)
+    if settings := study_of(name).report:
+        report.baseline = settings.baseline
     return {
-        folder / "report.md": markdown.render(report),
-        folder / "report.tex": latex.render(report),
+        PUBLISHED / name / "report.md": markdown.render(report),
+        PUBLISHED / name / "report.tex": latex.render(report),
     }
 
 
 def final_series(name):
     """The one series that no other was trained on from."""
     (panel,) = document(name).panels
-    parents = {
-        parent["run"] for row in panel.rows if (parent := parent_of(json.loads(row.settings)))
-    }
+    found = (parent_of(json.loads(row.settings)) for row in panel.rows)
+    parents = {parent["run"] for parent in found if parent}
     (series,) = (series for series in panel.series if series.rows[0].run not in parents)
     return series
 
@@ -111,10 +112,13 @@ def mean_over_strings(series, seed, shortest, longest):
 def _panels(name, choices):
     """`choices` are lengths, tasks, and conditions as `--where` takes them."""
     conditions = [word for word in choices if "=" in word]
-    if tasks := [word for word in choices if word.isalpha()]:
+    tasks = [word for word in choices if word.isalpha()]
+    if tasks:
         conditions.append(f"task={','.join(tasks)}")
     panels = Document(select_runs.matching_rows(document(name).rows, conditions)).panels
-    return sorted(panels, key=lambda panel: tasks.index(panel.rows[0].task) if tasks else 0)
+    if tasks:
+        return sorted(panels, key=lambda panel: tasks.index(panel.rows[0].task))
+    return panels
 
 
 def _mean_scores(series, score, choices):
@@ -129,7 +133,8 @@ def _at_lengths(choices):
 
 def means(name, score, *choices):
     """Tasks side by side: the seeds solved, and the mean score."""
-    header, rows = ["encoding"], {}
+    header = ["encoding"]
+    rows = {}
     for panel in _panels(name, choices):
         header += [f"{panel.task}: solved", *_at_lengths(choices)]
         for series in panel.series:
@@ -151,7 +156,8 @@ def by_length(name, *choices):
 def by_task(name, *choices):
     """Exact match at twice the training length, with a row for each task."""
     panels = _panels(name, choices)
-    labels, rows = [series.label for series in panels[0].series], []
+    labels = [series.label for series in panels[0].series]
+    rows = []
     for panel in panels:
         assert [series.label for series in panel.series] == labels
         trained = panel.rows[0].train_length
@@ -204,7 +210,8 @@ def _agreement(tiny, real):
 
 def seeds(name, *lengths):
     """Each seed's exact match and training time."""
-    series, rows = final_series(name), []
+    series = final_series(name)
+    rows = []
     for seed in series.seeds:
         scores = [number(series.scores("exact_match", int(length))[seed]) for length in lengths]
         rows.append([seed, *scores, f"{training_minutes(name, seed):.1f}"])
@@ -214,7 +221,8 @@ def seeds(name, *lengths):
 
 def working_seeds(name, length):
     """The seeds that get most examples right at this length, with Wilson's interval."""
-    rows, (panel,) = [], document(name).panels
+    (panel,) = document(name).panels
+    rows = []
     for series in panel.series:
         scores = series.scores("exact_match", int(length)).values()
         working = sum(score > 0.5 for score in scores)
@@ -236,7 +244,8 @@ def beside_theirs(name):
 
 
 def _markdown(header, rows):
-    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+    alignment = ["---", *("---:" for _ in header[1:])]
+    lines = [header, alignment, *rows]
     assert all(len(line) == len(header) for line in lines)
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
