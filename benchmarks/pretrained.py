@@ -16,7 +16,8 @@ from posx.model.pretrained.model import PretrainedModel
 from posx.training.batches import held_out_batch, testing
 from posx.training.scoring import score
 
-LENGTH, MEMORY_LENGTH = 4096, 16_384
+LENGTH = 4096
+MEMORY_LENGTH = 16_384
 
 
 def _open(device):
@@ -66,7 +67,8 @@ def memory(device):
 
 
 if __name__ == "__main__":
-    method, device = sys.argv[1], torch.device(sys.argv[2])
+    method = sys.argv[1]
+    device = torch.device(sys.argv[2])
     config, model = _open(device)
     _score(model, config, MEMORY_LENGTH, None if method == "plain" else method)
     print(peak_bytes(device))

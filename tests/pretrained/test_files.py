@@ -88,7 +88,7 @@ def test_what_the_hub_raises_becomes_advice(monkeypatch, error, advice):
 
 def test_without_transformers_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"posx\[pretrained\]"):
+    with pytest.raises(InputError, match=r"\.\[pretrained\]"):
         describe("someone/tiny")
 
 

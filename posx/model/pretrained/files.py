@@ -18,8 +18,14 @@ from posx.errors import FileError, InputError, PosxError
 _WEIGHTS = "model*.safetensors"
 # All that decides a score, and all that is downloaded.
 _FILES = [
-    *(_WEIGHTS, "model.safetensors.index.json", "config.json"),
-    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json"),
+    _WEIGHTS,
+    "model.safetensors.index.json",
+    "config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*_tokens*.json",
 ]
 _SAFELY = {"trust_remote_code": False, "local_files_only": True}
 
@@ -27,7 +33,8 @@ _SAFELY = {"trust_remote_code": False, "local_files_only": True}
 def describe(name: str | Path) -> ModelCard:
     """A Path is a folder, and text is a name on the hub. Downloads what is missing."""
     with _loading(name) as transformers:
-        folder, revision = Path(name), None
+        folder = Path(name)
+        revision = None
         if isinstance(name, str):
             from huggingface_hub import hf_hub_download
 
@@ -35,16 +42,18 @@ def describe(name: str | Path) -> ModelCard:
             revision = folder.name
         config = _read_config(transformers, folder, name)
         with torch.device("meta"):
-            outline = transformers.AutoModelForCausalLM.from_config(
+            weightless = transformers.AutoModelForCausalLM.from_config(
                 config, trust_remote_code=False, attn_implementation="eager"
             )
-        parameters = sum(parameter.numel() for parameter in outline.parameters())
+        parameters = sum(parameter.numel() for parameter in weightless.parameters())
         if revision:
-            if not (cached := any(folder.glob(_WEIGHTS))):
+            cached = any(folder.glob(_WEIGHTS))
+            if not cached:
                 _refuse_hopeless_download(name, parameters)
             with _without_bars(transformers) if cached else nullcontext():
                 _download(str(name), revision)
-        config, embedding = config.get_text_config(), outline.get_input_embeddings()
+        config = config.get_text_config()
+        embedding = weightless.get_input_embeddings()
         length = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
         return ModelCard(
             name=str(name),
@@ -56,15 +65,16 @@ def describe(name: str | Path) -> ModelCard:
             width=embedding.embedding_dim,
             heads=getattr(config, "num_attention_heads", 1),
             length=length,
-            has_position_table=length is not None and _has_table(outline, length),
-            rope=hasattr(getattr(outline.base_model, "rotary_emb", None), "inv_freq"),
+            has_position_table=length is not None and _has_table(weightless, length),
+            rope=hasattr(getattr(weightless.base_model, "rotary_emb", None), "inv_freq"),
         )
 
 
 def load(card: ModelCard, dtype: torch.dtype) -> tuple[Any, Any]:
     """transformers' model and tokenizer, from the very files that the card was made of."""
     with _loading(card.name) as transformers:
-        config = _read_config(transformers, folder := _folder_of(card), card.name)
+        folder = _folder_of(card)
+        config = _read_config(transformers, folder, card.name)
         fused = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
         with _without_bars(transformers):
             network, found = transformers.AutoModelForCausalLM.from_pretrained(
@@ -104,7 +114,8 @@ def _read_config(transformers: Any, folder: Path, name: str | Path) -> Any:
     if not (folder / "config.json").is_file():
         raise InputError(f"{name} has no config.json; give a folder that save_pretrained wrote")
     stated = json.loads((folder / "config.json").read_bytes())
-    if (kind := stated.get("model_type")) not in transformers.CONFIG_MAPPING:
+    kind = stated.get("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
         code = ", and posx never runs a model's own code" if "auto_map" in stated else ""
         raise InputError(
             f"transformers {transformers.__version__} has no model of {name}'s type, {kind}"
@@ -133,11 +144,11 @@ def _read_config(transformers: Any, folder: Path, name: str | Path) -> Any:
     return config
 
 
-def _has_table(outline: Any, length: int) -> bool:
+def _has_table(weightless: Any, length: int) -> bool:
     """OPT's table has two rows to spare, and GPT-J keeps its sines in a buffer."""
-    others = set(outline.modules()) - {outline.get_input_embeddings()}
+    others = set(weightless.modules()) - {weightless.get_input_embeddings()}
     tables = [module.weight for module in others if isinstance(module, nn.Embedding)]
-    tables += [buffer for buffer in outline.buffers() if buffer.ndim > 1]
+    tables += [buffer for buffer in weightless.buffers() if buffer.ndim > 1]
     return any(0 <= table.shape[-2] - length <= 2 for table in tables)
 
 
@@ -169,11 +180,11 @@ def _hash(folder: Path, name: str | Path) -> str:
 
 @cache
 def _hash_file(path: Path, size: int, modified: int) -> str:
-    digest = hashlib.sha256(path.name.encode())
+    hasher = hashlib.sha256(path.name.encode())
     with path.open("rb") as source:
         while block := source.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+            hasher.update(block)
+    return hasher.hexdigest()
 
 
 def _no_safetensors(name: str | Path) -> InputError:
@@ -202,7 +213,9 @@ def _loading(name: str | Path) -> Iterator[Any]:
         import transformers
         from huggingface_hub import errors
     except ImportError as error:
-        raise InputError('this needs transformers; run pip install "posx[pretrained]"') from error
+        raise InputError(
+            'this needs transformers; in posx\'s folder, run pip install ".[pretrained]"'
+        ) from error
     try:
         yield transformers
     except PosxError:

@@ -43,7 +43,8 @@ class PretrainedModel(nn.Module):
 
     def forward(self, tokens: Tensor, *, positions: None = None, last: int | None = None) -> Tensor:
         """tokens [B, T] -> logits [B, last, vocab], in float32."""
-        ids, rotary = self.ids(tokens), getattr(self.network.base_model, "rotary_emb", None)
+        ids = self.ids(tokens)
+        rotary = getattr(self.network.base_model, "rotary_emb", None)
         if getattr(rotary, "rope_type", None) == "dynamic":
             # It keeps the frequencies of the longest input so far, until it sees a short one.
             self.logits(ids[:1, :1], 1)

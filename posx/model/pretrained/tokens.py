@@ -58,8 +58,10 @@ class TokenizedText(Task):
         super().__init__(text.options)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise InputError("to score text, the model needs a tokenizer.json that gives offsets")
-        self.text, self.vocab_size = text, len(tokenizer)
-        self.report_metrics, self.baseline_name = text.report_metrics, text.baseline_name
+        self.text = text
+        self.vocab_size = len(tokenizer)
+        self.report_metrics = text.report_metrics
+        self.baseline_name = text.baseline_name
         self._exact = _exact_copy(tokenizer)
         self._piece = lru_cache(maxsize=256)(self._tokenize)
 
@@ -70,7 +72,8 @@ class TokenizedText(Task):
             if scored > length:
                 raise InputError(f"the targets take more than {length} tokens; lower task.scored")
             window = self._window(random.split, end, length + 1)[0]
-            tokens[row], targets[row, -scored:] = window[:-1], window[-scored:]
+            tokens[row] = window[:-1]
+            targets[row, -scored:] = window[-scored:]
         return tokens, targets
 
     def scored_bytes(self, random: Stream) -> list[Integers]:
@@ -110,10 +113,14 @@ class TokenizedText(Task):
         self, split: str, end: int, wanted: int, insist: bool = True
     ) -> tuple[Integers, Integers]:
         """The last tokens that end by this offset, and where each of them ends."""
-        size, found, have = len(self.text.corpus.span(split)), [], 0
+        size = len(self.text.corpus.span(split))
+        all_tokens: list[Integers] = []
+        all_edges: list[Integers] = []
+        have = 0
         for start, tokens, edges in self._pieces_back_from(split, end):
             kept = (end - size < edges) & (edges <= end)  # no byte comes twice
-            found.append((tokens[kept], edges[kept]))
+            all_tokens.insert(0, tokens[kept])
+            all_edges.insert(0, edges[kept])
             have += int(kept.sum())
             if have >= wanted or start <= end - size:
                 break
@@ -122,10 +129,7 @@ class TokenizedText(Task):
                 f"{self.text.describe_data()} is too short: its {split} part has {have:,} of this "
                 "model's tokens; use more data, or lower eval.lengths"
             )
-        tokens, edges = (
-            np.concatenate(parts[::-1])[-wanted:] for parts in zip(*found, strict=True)
-        )
-        return tokens, edges
+        return np.concatenate(all_tokens)[-wanted:], np.concatenate(all_edges)[-wanted:]
 
     def _pieces_back_from(self, split: str, end: int) -> Iterator[tuple[int, Integers, Integers]]:
         """As for bytes, the split's own end comes before its start, at negative offsets."""
