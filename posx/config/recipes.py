@@ -54,8 +54,3 @@ def over_recipe(number: int, section: str, data: Any) -> Any:
     """A section of a config, with the recipe's values for the keys that it does not name."""
     defaults = RECIPES[number][section]
     return {**defaults, **(data or {})} if data is None or isinstance(data, dict) else data
-
-
-def recipe_of(settings: dict[str, Any]) -> int:
-    """The recipe that stored settings name. Format 1 had no such key."""
-    return settings.get("recipe") or 1

@@ -9,7 +9,8 @@ from posx.config.pretrained import ModelCard
 from posx.errors import Diverged, FileError, PosxError, warn
 from posx.jobs.plan import Job
 from posx.store.files import Busy
-from posx.store.folders import NewerFormat, RunFolder, Status
+from posx.store.folders import RunFolder, Status
+from posx.store.migrate import NewerFormat
 from posx.store.records import Failure, Provenance, Score, Trained
 from posx.store.writer import RunWriter, locked
 from posx.training.cost import step_operations

@@ -105,7 +105,7 @@ class TrainingRun:
             fault = error if isinstance(error, FileError) else files.damaged(path, str(error))
             warn(f"{fault}; training from the start")
             return None
-        self.history = {key: notes.get(key) for key in self.history}
+        self.history = {key: notes[key] for key in self.history}
         self.listener(Event("note", self.name, f"resuming from step {trainer.step}"))
         return trainer, began
 

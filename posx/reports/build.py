@@ -23,7 +23,8 @@ from posx.reports.document import Document
 from posx.reports.render import latex, markdown, tensorboard
 from posx.reports.text import plain
 from posx.store import files, outputs
-from posx.store.folders import NewerFormat, Results
+from posx.store.folders import Results
+from posx.store.migrate import NewerFormat
 
 FORMATS: dict[str, Callable[[Document], str]] = {
     "md": markdown.render,

@@ -240,9 +240,6 @@ def cost_of(series: Series) -> dict[str, float | None]:
     runs = {row.run_key: row for row in series.rows}.values()
     keys = ("parameters", "steps", "train_seconds", "cpu_seconds", "operations")
     values = {key: [v for row in runs if (v := getattr(row, key)) is not None] for key in keys}
-    if any(values["train_seconds"]) and not values["steps"]:
-        # Rows of format 1 have no such column, and none of their runs stopped early.
-        values["steps"] = [series.training.get("train.steps", 0)]
     return {key: fmean(found) if found else None for key, found in values.items()}
 
 

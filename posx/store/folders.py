@@ -13,21 +13,16 @@ from posx.config.identity import (
     ScoreRequest,
     is_named,
     longest_trained,
-    missed_corrections,
     parent_of,
 )
 from posx.config.plugins import RUN_RECORD, Plugin
 from posx.config.sections import ReportSettings
 from posx.errors import FileError, InputError, suggest, warn
-from posx.store import files
+from posx.store import files, migrate
 from posx.store.files import holding
-from posx.store.records import FORMAT_VERSION, CurvePoint, RunRecord, Score, ValidationPoint
+from posx.store.records import CurvePoint, RunRecord, Score, ValidationPoint
 
 Model = TypeVar("Model", bound=BaseModel)
-
-
-class NewerFormat(FileError):
-    exit_code = 2
 
 
 class Status(NamedTuple):
@@ -107,14 +102,7 @@ class RunFolder:
 
     def read_record(self) -> RunRecord:
         path = self.path / RUN_RECORD
-        data = files.read_json(path)
-        version = data.get("format_version") if isinstance(data, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise NewerFormat(
-                f"{path}: run {self.path.name} has format {version}, and this posx reads up to "
-                f"format {FORMAT_VERSION}; upgrade posx"
-            )
-        return _parse(RunRecord, data, path)
+        return _parse(RunRecord, migrate.record(_read_fields(path), str(path)), path)
 
     def read_plugins(self, trust_code: bool) -> dict[str, Plugin]:
         record, plugins = self.read_record(), {}
@@ -183,7 +171,7 @@ class RunFolder:
         return scores, problems
 
     def _read_score(self, path: Path, name: str) -> Score:
-        score = _parse(Score, files.read_json(path), path)
+        score = _parse(Score, migrate.score(_read_fields(path)), path)
         if score.run != name or path.stem != score.request.key:
             raise files.damaged(path, "it holds another run's score, or another length's")
         return score
@@ -269,7 +257,23 @@ def plugin_paths(settings: dict[str, Any]) -> dict[str, Path]:
 
 
 def _is_outdated(score: Score, record: RunRecord) -> bool:
-    return bool(missed_corrections(score.revision, record.settings, score.request.variant))
+    stored = migrate.StoredScore(
+        score.revision,
+        record.settings,
+        score.request.variant,
+        score.request.length,
+        score.examples,
+        score.token_accuracy,
+        score.exact_match,
+    )
+    return bool(migrate.missed_corrections(stored))
+
+
+def _read_fields(path: Path) -> dict[str, Any]:
+    fields = files.read_json(path)
+    if not isinstance(fields, dict):
+        raise files.damaged(path, "it holds no keys and values")
+    return fields
 
 
 def _read_lines(kind: type[Model], path: Path) -> list[Model]:

@@ -2,13 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from posx.config.identity import ScoreRequest
 from posx.tasks.metrics import METRICS, NATS_PER_BIT, USUAL_METRICS
 
-# Formats 2 and 3 only add keys and values, so a default here says what an earlier file meant.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 3  # migrate.py reads the earlier ones
 
 
 class _Record(BaseModel):
@@ -27,20 +26,13 @@ class Score(_Record):
     chance: float
     exact_chance: float
     device: str
-    revision: int = 1  # the score revision that computed it
+    revision: int  # the score revision that computed it
     baseline: str | None = None  # the name of a simple model
     baseline_loss: float | None = None  # its loss on the same targets
     # With fixed targets: the loss that the context saves, beside one cut to the training length.
     context_gain: float | None = None
     context_gain_error: float | None = None  # its standard error over examples
     loss_by_position: list[tuple[float, float]] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_1(cls, data: Any) -> Any:
-        if isinstance(data, dict) and isinstance(data.get("request"), dict):
-            return {"examples": data["request"].get("examples"), **data}
-        return data
 
 
 class Provenance(_Record):
@@ -51,7 +43,7 @@ class Provenance(_Record):
     hardware: str
     threads: int
     precision: Literal["float32", "bf16"]
-    tf32: bool | None = None  # format 1 neither pinned nor recorded it
+    tf32: bool | None = None
     stack: int | None = None  # how many runs began as one model, which changes the rounding
     started: str
 
@@ -111,7 +103,7 @@ def check_settings(settings: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("seed is missing")
     if not isinstance(settings.get("label"), str | None):
         raise ValueError("label is not text")
-    if not isinstance(settings.get("recipe"), int | None):
+    if not isinstance(settings.get("recipe"), int):
         raise ValueError("recipe is not a number")
     return settings
 

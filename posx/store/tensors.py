@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from posx.errors import FileError
-from posx.store import files
+from posx.store import files, migrate
 
 Tensors = dict[str, Tensor]
 
@@ -37,15 +37,15 @@ def read(path: Path, run: str) -> tuple[Tensors, dict[str, Any]]:
         raise files.damaged(path, "it is not a whole safetensors file") from error
     if notes.get("run") != run:
         raise files.damaged(path, "it was not written by this run")
-    # Files of format 1 have no checksum.
-    if (stored := notes.pop("sha256", None)) and stored != _checksum(tensors, notes):
+    checksum = notes.pop("sha256", None)
+    if checksum and checksum != _checksum(tensors, notes):
         raise files.damaged(path, "its contents don't match its checksum")
-    return tensors, {**notes, "sha256": stored}
+    return migrate.tensors(tensors, {**notes, "sha256": checksum})
 
 
 def _checksum(tensors: Tensors, notes: dict[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(notes, sort_keys=True).encode())
+    running = hashlib.sha256(json.dumps(notes, sort_keys=True).encode())
     for key, tensor in sorted(tensors.items()):
-        digest.update(f"{key}{tensor.dtype}{list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+        running.update(f"{key}{tensor.dtype}{list(tensor.shape)}".encode())
+        running.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return running.hexdigest()

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from posx.config.identity import ScoreRequest, score_revision
+from posx.config.identity import ScoreRequest
 from posx.config.resolve import Config
 from posx.encodings.base import Encoding
 from posx.encodings.methods import extend
@@ -21,6 +21,7 @@ from posx.model.build import seeded
 from posx.model.pretrained.attention import WithEncoding, own_encoding
 from posx.model.pretrained.model import Model, PretrainedModel
 from posx.model.pretrained.tokens import TokenizedText
+from posx.store.migrate import score_revision
 from posx.store.records import Score
 from posx.tasks import checked
 from posx.tasks.base import UNSCORED, Task

@@ -181,5 +181,5 @@ class Trainer:
             tensor.copy_(tensors[key])
         self.step, self.seconds = notes["step"], notes["seconds"]
         self.curve = [CurvePoint(**point) for point in notes["curve"]]
-        self.validation = [ValidationPoint(**point) for point in notes.get("validation", [])]
-        self.stopped_early = notes.get("stopped_early", False)
+        self.validation = [ValidationPoint(**point) for point in notes["validation"]]
+        self.stopped_early = notes["stopped_early"]

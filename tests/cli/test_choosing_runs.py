@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import posx
-from posx.config.identity import score_revision
 from posx.config.load import load_study
 from posx.store.folders import Results
+from posx.store.migrate import score_revision
 from posx.store.records import FORMAT_VERSION, Failure, RunRecord, Score, Trained
 from tests.helpers import tiny, write_config
 

@@ -24,6 +24,7 @@ from posx.reports.data.rows import variant_columns
 from posx.reports.data.settings import what_differs
 from posx.reports.document import Document
 from posx.reports.render import latex, markdown
+from posx.store import migrate
 from tests.reports.made_up import edited, fine_tuned, made_up_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::posx.errors.PosxWarning")
@@ -83,7 +84,7 @@ def random_study(rng):
 
 @pytest.fixture(params=range(25))
 def study(request, monkeypatch):
-    monkeypatch.setattr(identity, "CORRECTIONS", [identity.Correction(2, "", lambda *_: True)])
+    monkeypatch.setattr(migrate, "CORRECTIONS", [migrate.Correction(2, "", lambda *_: True)])
     return random_study(random.Random(request.param))
 
 

@@ -6,10 +6,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from posx.config import identity, recipes
+from posx.config import recipes
 from posx.config.identity import PLAIN, Variant
-from posx.reports.data.io import parse_variant, read_csv, to_csv
+from posx.reports.data.io import read_csv, to_csv
 from posx.reports.data.merge import merge
+from posx.store import migrate
+from posx.store.migrate import parse_variant
 from tests.helpers import ROOT, write_config
 from tests.reports.made_up import DATA, cells, made_up_folder, made_up_rows, markdown
 
@@ -40,6 +42,7 @@ def test_a_csv_of_format_1_gains_the_new_columns_after_its_own():
     released = ROOT / "tests/data/release-0.1.0/study/results/results.csv"
     Path("new.csv").write_text(to_csv(read_csv(released)))
     old, new = pd.read_csv(released), pd.read_csv("new.csv")
+    old["settings"] = [json.dumps({"recipe": 1, **json.loads(text)}) for text in old.settings]
     pd.testing.assert_frame_equal(new.iloc[:, : len(old.columns)], old)
     found = new.fillna({"extension": ""}).groupby("variant").first()
     assert tuple(found.loc["yarn", ["extension", "task_options"]]) == ("yarn", "{}")
@@ -100,8 +103,8 @@ def test_config_reports_the_runs_of_an_earlier_recipe_only_if_it_has_none(cli, a
 @pytest.fixture
 def correct(monkeypatch):
     def add(**options):
-        fix = identity.Correction(50, "of a slip", lambda e, _, __: e["name"] == "rope", **options)
-        monkeypatch.setattr(identity, "CORRECTIONS", [fix])
+        fix = migrate.Correction(50, "of a slip", lambda s: s.encoding["name"] == "rope", **options)
+        monkeypatch.setattr(migrate, "CORRECTIONS", [fix])
 
     return add
 

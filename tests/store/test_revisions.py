@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import posx
-from posx.config import identity
 from posx.encodings import ENCODINGS
+from posx.store import migrate
 from posx.tasks import TASKS
 from tests.helpers import ROOT, snapshot, tiny
 
@@ -31,8 +31,8 @@ def test_a_corrected_score_replaces_a_stale_one_and_no_other(monkeypatch):
     right = posx.evaluate(extend="ntk")
     for path in run.glob("scores/*"):
         path.write_text(json.dumps({**json.loads(path.read_text()), "loss": 99}))
-    correction = identity.Correction(50, "a fault", lambda _, __, variant: variant.extend == "ntk")
-    monkeypatch.setattr(identity, "CORRECTIONS", [correction])
+    correction = migrate.Correction(50, "a fault", lambda stored: stored.variant.extend == "ntk")
+    monkeypatch.setattr(migrate, "CORRECTIONS", [correction])
     again = posx.evaluate(extend="ntk")
     assert list(again.loss) == [99, 99, *right.loss[2:]]
     assert len(list(run.glob("scores/*"))) == 4

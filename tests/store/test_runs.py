@@ -98,7 +98,7 @@ def test_a_newer_format_is_refused_by_name_and_left_alone(cli):
         ["train", "--config", config],
         ["train", "--config", config, "--force"],
     ):
-        assert f"run {folder.name} has format 99" in cli(*command, expect=2).err
+        assert f"{folder.name}/run.json has format 99" in cli(*command, expect=2).err
     assert snapshot(folder) == before
 
 

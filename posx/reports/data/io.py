@@ -1,20 +1,15 @@
-"""Rows as CSV, JSON and DataFrames, in every released format."""
+"""Rows as CSV, JSON and DataFrames."""
 
 import csv
 import io
-import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from posx.config.identity import PLAIN, Variant
 from posx.config.parse import decode
 from posx.errors import InputError
-from posx.reports.data.rows import ODD_VALUES, Row, checked_row, explain, variant_columns
-from posx.reports.data.settings import parsed
-from posx.store import files
-from posx.store.folders import NewerFormat
-from posx.store.records import FORMAT_VERSION, check_settings
+from posx.reports.data.rows import ODD_VALUES, Row, checked_row, explain
+from posx.store import files, migrate
 from posx.tasks.metrics import METRICS
 
 if TYPE_CHECKING:
@@ -83,50 +78,10 @@ _DECIMAL_COLUMNS = [
 
 
 def _read_row(fields: dict[str, Any], where: str) -> Row:
-    version = fields.get("format_version", "")
-    if version.isdecimal() and int(version) > FORMAT_VERSION:
-        raise NewerFormat(f"{where}: this row has format {version}; upgrade posx to read it")
     for key in _DECIMAL_COLUMNS:
         if _DECIMAL_COMMA.fullmatch(fields.get(key, "")):
             fields[key] = fields[key].replace(",", ".")
     try:
-        # By the columns, not by format_version: that is the run's, and stays 1 in a new file.
-        if "task_options" not in fields and {"variant", "settings"} <= fields.keys():
-            task = check_settings(parsed(fields["settings"]))["task"]
-            fields |= variant_columns(parse_variant(fields["variant"], task))
-        return checked_row(fields)
+        return checked_row(migrate.row(fields, where))
     except ODD_VALUES as error:
         raise InputError(f"{where}: not a row of posx's: {explain(error)}") from error
-
-
-def parse_variant(text: str, trained_task: dict[str, Any]) -> Variant:
-    """The inverse of `str(Variant)` as release 0.1.0 wrote it. Raises ValueError.
-
-    The task's own options tell a flag such as `end_token` from an extension such as `yarn`, and a
-    comma between options from one inside a value.
-    """
-    if text == "plain":
-        return PLAIN
-    keys = [key for key in [*trained_task, "eval.seed"] if key != "name"]
-    parts = re.split(f", (?=(?:{'|'.join(map(re.escape, keys))})(?:=|, |$))", text)
-    extend, options, seed = None, {}, 0
-    for place, part in enumerate(parts):
-        key, equals, value = part.partition("=")
-        if key == "eval.seed":
-            seed = int(value)
-        elif key in keys:
-            options[key] = _value(value, trained_task[key]) if equals else True
-        elif place == 0 and not equals:
-            extend = part
-        else:
-            raise ValueError(f"the variant names {key}, which is no option of the task")
-    return Variant(extend, options, seed)
-
-
-def _value(text: str, trained: Any) -> Any:
-    if isinstance(trained, str):
-        return text
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text

@@ -9,17 +9,15 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from posx.config.identity import (
-    Correction,
     ScoreRequest,
     Variant,
     card_of,
     longest_trained,
-    missed_corrections,
 )
-from posx.config.recipes import recipe_of
 from posx.reports.data.settings import Settings, parsed, training
 from posx.reports.text import plain
 from posx.store.folders import RunFolder
+from posx.store.migrate import Correction, StoredScore, missed_corrections
 from posx.store.records import FORMAT_VERSION, RunRecord, Score, check_metrics, check_settings
 from posx.tasks.metrics import BITS_PER_BYTE, METRICS, USUAL_METRICS, Metric
 
@@ -119,7 +117,7 @@ class Row(BaseModel):
 
     @property
     def recipe(self) -> int:
-        return recipe_of(parsed(self.settings))
+        return parsed(self.settings)["recipe"]
 
     @property
     def run_key(self) -> tuple[str, str]:
@@ -144,7 +142,16 @@ class Row(BaseModel):
         """The faults of scoring that have been mended since this row was scored."""
         if not self.was_scored:
             return []
-        return missed_corrections(self.score_revision, parsed(self.settings), self.scored_as)
+        stored = StoredScore(
+            self.score_revision,
+            parsed(self.settings),
+            self.scored_as,
+            self.length,
+            self.examples,
+            self.token_accuracy,
+            self.exact_match,
+        )
+        return missed_corrections(stored)
 
     @property
     def state(self) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from posx.config.identity import across_seeds, canonical, card_of, parent_of, spell
-from posx.config.recipes import RECIPES, recipe_of
+from posx.config.recipes import RECIPES
 from posx.reports.text import plain
 
 Settings = dict[str, Any]
@@ -67,7 +67,7 @@ def named(settings: str, code: str) -> Settings:
     """`training`, with the names of the recipe, the encoding and the task."""
     stored = parsed(settings)
     names = {kind: stored[kind]["name"] for kind in ("encoding", "task")}
-    return {**training(settings, code), **names, "recipe": recipe_of(stored)}
+    return {**training(settings, code), **names, "recipe": stored["recipe"]}
 
 
 def distinguishing_keys(

@@ -1,0 +1,183 @@
+"""All that posx knows of its earlier releases: their files, and their faults of scoring.
+
+Stored data comes in through four doors, `record`, `score`, `row` and `tensors`, and leaves them as
+this release would have written it. The files themselves stay as they are.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from posx.config.identity import PLAIN, Variant
+from posx.errors import FileError
+from posx.store.records import FORMAT_VERSION, check_settings
+
+Fields = dict[str, Any]
+
+
+class NewerFormat(FileError):
+    exit_code = 2
+
+
+def record(stored: Fields, where: str) -> Fields:
+    """A run.json. Its `format_version` stays that of the release that wrote it."""
+    _refuse_newer(stored.get("format_version"), where)
+    if not isinstance(stored.get("settings"), dict):
+        return stored
+    return {**stored, "settings": _settings(stored["settings"])}
+
+
+def score(stored: Fields) -> Fields:
+    if not isinstance(stored.get("request"), dict):
+        return stored
+    # Format 1 had no revisions, and never ended a test early.
+    return {"revision": 1, "examples": stored["request"].get("examples"), **stored}
+
+
+def row(stored: Fields, where: str) -> Fields:
+    """The cells of a line of results.csv that are not empty. Raises ValueError for odd ones."""
+    version = stored.get("format_version", "")
+    if version.isdecimal():
+        _refuse_newer(int(version), where)
+    if not {"variant", "settings"} <= stored.keys():
+        return stored
+    settings = check_settings(_settings(json.loads(stored["settings"])))
+    added: Fields = {"score_revision": 1}
+    # By the columns, since `format_version` is the run's, and stays 1 in a new file.
+    if "task_options" not in stored:
+        variant = parse_variant(stored["variant"], settings["task"])
+        added["extension"] = variant.extend
+        added["task_options"] = json.dumps(variant.task)
+        added["eval_seed"] = variant.seed
+        if "train_seconds" in stored:
+            added["steps"] = settings["train"].get("steps")
+    return {**added, **stored, "settings": json.dumps(settings)}
+
+
+def tensors(values: Fields, notes: Fields) -> tuple[Fields, Fields]:
+    """Weights or a checkpoint, with its notes. None stands for what was not recorded."""
+    added = {
+        "validation": [],
+        "stopped_early": False,
+        "cpu_seconds": None,
+        "parent_weights": None,
+    }
+    return values, {**added, **notes}
+
+
+def _settings(stored: Fields) -> Fields:
+    """Format 1 named no recipe, since there was only one."""
+    return {"recipe": 1, **stored}
+
+
+def _refuse_newer(version: object, where: str) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{where} has format {version}, and this posx reads up to format {FORMAT_VERSION}; "
+            "upgrade posx"
+        )
+
+
+def parse_variant(text: str, trained_task: Fields) -> Variant:
+    """The inverse of `str(Variant)`, which is all that a row of format 1 has. Raises ValueError.
+
+    The task's own options tell a flag such as `end_token` from a method such as `yarn`, and a
+    comma between options from one inside a value.
+    """
+    if text == "plain":
+        return PLAIN
+    keys = [key for key in [*trained_task, "eval.seed"] if key != "name"]
+    parts = re.split(f", (?=(?:{'|'.join(map(re.escape, keys))})(?:=|, |$))", text)
+    method = None
+    options = {}
+    seed = 0
+    for place, part in enumerate(parts):
+        key, equals, value = part.partition("=")
+        if key == "eval.seed":
+            seed = int(value)
+        elif key in keys:
+            options[key] = _option(value, trained_task[key]) if equals else True
+        elif place == 0 and not equals:
+            method = part
+        else:
+            raise ValueError(f"the variant names {key}, which is no option of the task")
+    return Variant(method, options, seed)
+
+
+def _option(text: str, trained: Any) -> Any:
+    if not isinstance(trained, str):
+        with suppress(ValueError):
+            return json.loads(text)
+    return text
+
+
+@dataclass(frozen=True)
+class StoredScore:
+    """What both a score's file and its row say, from which to tell whether a fault touched it."""
+
+    revision: int
+    settings: Fields
+    variant: Variant
+    length: int
+    examples: int
+    token_accuracy: float | None
+    exact_match: float | None
+
+    @property
+    def encoding(self) -> Fields:
+        return self.settings["encoding"]
+
+    @property
+    def task(self) -> Fields:
+        """As it was scored."""
+        return {**self.settings["task"], **self.variant.task}
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A mended fault of scoring. The scores that it applies to are outdated."""
+
+    revision: int  # the first that has the fix
+    fault: str
+    applies: Callable[[StoredScore], bool]
+    chance_only: bool = False  # the model's own scores were right
+
+
+def _had_a_weak_guess(stored: StoredScore) -> bool:
+    task = stored.task
+    if task["name"] in ("copy", "reverse"):
+        return bool(task.get("unique") or task.get("end_token"))
+    return task["name"] in ("flipflop", "mqar")
+
+
+CORRECTIONS = [
+    Correction(
+        2,
+        "the extension of learned positions ended on a row that was never trained",
+        lambda stored: stored.encoding["name"] == "learned" and bool(stored.variant.extend),
+    ),
+    Correction(
+        2,
+        "the extension did not reach an encoding that the plug-in wraps",
+        lambda stored: stored.encoding["name"].endswith(".py") and bool(stored.variant.extend),
+    ),
+    Correction(
+        2,
+        "the chance level was not that of the best simple guess",
+        _had_a_weak_guess,
+        chance_only=True,
+    ),
+]
+
+
+def score_revision() -> int:
+    """What a score that is computed now is stored with."""
+    return max(correction.revision for correction in CORRECTIONS)
+
+
+def missed_corrections(stored: StoredScore) -> list[Correction]:
+    """What is wrong with this score. Nothing, unless it is outdated."""
+    return [fix for fix in CORRECTIONS if fix.revision > stored.revision and fix.applies(stored)]
