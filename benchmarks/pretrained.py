@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 from benchmarks.timing import in_turns, output_of, peak_bytes, print_table, ratio, spread
 from posx import devices
 from posx.config.identity import ScoreRequest
-from posx.config.load import load_study
 from posx.model.pretrained.files import describe
 from posx.model.pretrained.model import PretrainedModel
+from posx.study import load_study
 from posx.training.batches import held_out_batch, testing
 from posx.training.scoring import score
 

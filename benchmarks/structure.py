@@ -8,8 +8,8 @@ import torch
 from benchmarks.timing import output_of, peak_bytes, print_table, seconds
 from posx import devices
 from posx.config.identity import ScoreRequest
-from posx.config.load import load_study
 from posx.model.build import new_model
+from posx.study import load_study
 from posx.training.scoring import score
 
 LENGTHS = (2**16, 2**18, 2**20)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from posx.config.load import load_study
 from posx.config.recipes import RECIPES
+from posx.study import load_study
 
 SIX = ["sinusoidal", "learned", "shaw", "t5", "rope", "alibi"]
 

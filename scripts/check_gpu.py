@@ -20,8 +20,8 @@ import posx
 from benchmarks import stacks
 from benchmarks.timing import print_table
 from posx import devices
-from posx.config.load import load_study
 from posx.encodings import ENCODINGS
+from posx.study import load_study
 from posx.training.stack import Stack
 from posx.training.trainer import Trainer
 

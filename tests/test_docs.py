@@ -10,11 +10,11 @@ from typer.main import get_command
 
 import posx
 from posx.cli.app import app
-from posx.config.load import load_study
 from posx.encodings import ENCODINGS
 from posx.encodings.base import LAYER_HOOKS
 from posx.reports.analysis.statistics import estimate
 from posx.reports.data.rows import Row
+from posx.study import load_study
 from posx.tasks import TASKS
 from tests.helpers import ROOT, documented, tiny
 from tests.pretrained.conftest import saved  # noqa: F401

@@ -4,8 +4,8 @@ from statistics import fmean
 import pytest
 
 from posx.config.identity import DATA_KEY, digest, training_settings
-from posx.config.load import load_study
 from posx.jobs.plan import plan
+from posx.study import load_study
 from scripts.publish import (
     PAGES,
     PUBLISHED,

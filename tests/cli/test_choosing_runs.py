@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import posx
-from posx.config.load import load_study
 from posx.store.folders import Results
 from posx.store.migrate import score_revision
 from posx.store.records import FORMAT_VERSION, Failure, RunRecord, Score, Trained
+from posx.study import load_study
 from tests.helpers import tiny, write_config
 
 # What became of a run: its state, and whether it is solved.

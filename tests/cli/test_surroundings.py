@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import posx
-from posx.config.load import load_study
+from posx.study import load_study
 from tests.helpers import start, tiny, write_config
 
 

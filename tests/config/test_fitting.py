@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from posx.config.components import encoding_from
-from posx.config.load import load_study
 from posx.errors import InputError
 from posx.model.build import new_model
+from posx.study import load_study
 from tests.helpers import tiny
 
 NARROW = """import posx

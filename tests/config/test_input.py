@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import posx
-from posx.config.load import load_study
 from posx.config.presets import preset_files
 from posx.config.pretrained import ModelCard
 from posx.config.resolve import restore
 from posx.config.sections import EvalSettings, ModelSettings, TrainSettings, minutes_in
 from posx.errors import PosxWarning
 from posx.jobs.plan import plan
+from posx.study import load_study
 from tests.helpers import ROOT, write_config
 
 CLEAN = "encoding: alibi  # café\ntrain:\n  steps: 10000\n  lr: 0.001\neval:\n  lengths: [512]\n"

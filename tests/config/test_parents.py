@@ -6,7 +6,7 @@ import pytest
 
 import posx
 from posx.config.identity import is_named
-from posx.config.load import load_study
+from posx.study import load_study
 from tests.helpers import documented, tiny, write_config
 
 SCALED = """import torch, posx

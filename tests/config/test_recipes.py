@@ -6,7 +6,7 @@ import pytest
 
 import posx
 from posx.config import recipes
-from posx.config.load import load_study
+from posx.study import load_study
 from tests.helpers import ROOT, tiny, write_config
 
 

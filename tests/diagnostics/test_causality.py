@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from posx.config.load import load_study
 from posx.diagnostics.checks.causality import require_causal
 from posx.errors import InputError
+from posx.study import load_study
 
 PLUGIN = """
 import random, numpy, torch, posx

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import posx
-from posx.config.load import load_study
 from posx.diagnostics import show
 from posx.diagnostics.failure.diagnosis import diagnose
 from posx.model.build import new_model
 from posx.store.runs import Run
+from posx.study import load_study
 from tests.helpers import tiny
 
 TRAINED, LONG, WIDTH = 16, 256, 16

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import posx
-from posx.config.load import load_study
 from posx.encodings.methods import extend
 from posx.model.attention import fast_paths
+from posx.study import load_study
 from tests.helpers import close, documented, encoding_of, tiny, write_config
 
 SMALL = ("--set", "model={width: 16, heads: 2}", "--set", "train.length=16")

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import posx
-from posx.config.load import load_study
 from posx.encodings.base import Sizes
 from posx.encodings.coupled import Coupled
 from posx.encodings.rope_2d import RoPE2D
@@ -14,6 +13,7 @@ from posx.encodings.structure import coordinates
 from posx.errors import InputError, PosxWarning
 from posx.model.attention.reference import open_block
 from posx.model.build import new_model
+from posx.study import load_study
 from posx.training.batches import VALIDATION, held_out_batch
 from tests.helpers import close, tiny
 from tests.training.test_stack import assert_stacked_matches_alone

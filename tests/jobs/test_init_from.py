@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import posx
-from posx.config.load import load_study
+from posx.study import load_study
 from posx.training.batches import training_batch
 from tests.helpers import close, documented, interrupt_at, snapshot, tiny, weights, write_config
 

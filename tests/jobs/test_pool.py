@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from posx import devices
-from posx.config.load import load_study
 from posx.errors import PosxError
 from posx.jobs.local import pool, worker
 from posx.jobs.plan import plan
@@ -16,6 +15,7 @@ from posx.jobs.signals import StopFlag
 from posx.jobs.slots import Slot
 from posx.jobs.state import inspect
 from posx.store.folders import Results
+from posx.study import load_study
 from posx.training.cost import PROCESS_BYTES
 from tests.helpers import tiny
 

@@ -12,11 +12,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import posx
-from posx.config.load import load_study
 from posx.model.attention.context import attention_context
 from posx.model.build import new_model
 from posx.store.folders import RunFolder
 from posx.store.writer import locked
+from posx.study import load_study
 from posx.training import cost
 from posx.training.batches import held_out_batch
 from tests.helpers import (

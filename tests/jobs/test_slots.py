@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from posx import devices
-from posx.config.load import load_study
 from posx.errors import InputError
 from posx.jobs.slots import Resources, fit_in_memory, make_slots
+from posx.study import load_study
 from posx.training.cost import PROCESS_BYTES, default_threads
 
 

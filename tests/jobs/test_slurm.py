@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import posx
-from posx.config.load import load_study
 from posx.config.sections import SlurmSettings
 from posx.errors import InputError
 from posx.jobs.plan import plan
@@ -22,6 +21,7 @@ from posx.jobs.slots import Resources
 from posx.jobs.slurm import queue as posx_slurm
 from posx.jobs.slurm.bundles import bundle
 from posx.store.folders import Results
+from posx.study import load_study
 from tests.helpers import (
     ROOT,
     checkpoints,

@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load
 
 import posx
-from posx.config.load import load_study
 from posx.jobs.executor import Executor
 from posx.jobs.plan import default_stack_size, group_stacks, plan
 from posx.jobs.signals import Interrupted, stop_on_signals
 from posx.store.files import Busy
 from posx.store.folders import Results
 from posx.store.writer import locked
+from posx.study import load_study
 from posx.training.stack import Stack
 from tests.helpers import close, interrupt_at, tiny, weights
 

@@ -6,10 +6,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import posx
-from posx.config.load import load_study
 from posx.model.attention import fast_paths
 from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_model
+from posx.study import load_study
 from tests.helpers import SIX, SPECS, close, encoding_of, python
 
 SHAW = {"name": "shaw", "clip": 3}

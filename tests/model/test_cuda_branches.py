@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import posx
-from posx.config.load import load_study
 from posx.model.attention.context import attention_context
 from posx.model.attention.reference import open_block, rewrites_attention
 from posx.model.build import seeded
 from posx.store.folders import RunFolder
+from posx.study import load_study
 from posx.training.stack import Stack
 from posx.training.trainer import Trainer
 from tests.helpers import SPECS, close, encoding_of, tiny

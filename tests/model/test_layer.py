@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 
 import posx
-from posx.config.load import load_study
 from posx.encodings import ENCODINGS
 from posx.encodings.methods import extend
 from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_model
+from posx.study import load_study
 from tests.helpers import SPECS, close, documented
 
 WINDOWED = [{"name": name, "window": 4} for name in ENCODINGS if name not in ("mix", "gated_delta")]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import posx
 from posx.config.identity import PLAIN, digest
-from posx.config.load import load_study
 from posx.errors import PosxWarning
 from posx.reports.data.rows import Row, variant_columns
 from posx.store.folders import Results
 from posx.store.migrate import score_revision
 from posx.store.records import FORMAT_VERSION, RunRecord, Score, Trained
+from posx.study import load_study
 
 DATA = Path(__file__).with_name("data")  # written by release 0.1.0
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import posx
-from posx.config.load import load_study
 from posx.store import tensors
 from posx.store.files import Busy, holding
+from posx.study import load_study
 from tests.helpers import (
     ROOT,
     checkpoints,

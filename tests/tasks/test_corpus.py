@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 import posx
 from posx.config.data import check_unchanged
-from posx.config.load import load_study
 from posx.errors import InputError, PosxWarning
 from posx.jobs.plan import Job, plan
+from posx.study import load_study
 from posx.tasks.corpus import open_corpus
 from posx.tasks.streams import SPLITS
 from posx.training.batches import held_out_batch

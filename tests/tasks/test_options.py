@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from posx.config.load import load_study
 from posx.errors import InputError
+from posx.study import load_study
 from posx.tasks import TASKS
 from posx.tasks.base import UNSCORED
 from posx.tasks.checked import generate

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import posx
-from posx.config.load import load_study
+from posx.study import load_study
 from posx.tasks.corpus import open_corpus
 from posx.tasks.streams import SPLITS, Stream
 from posx.training.batches import held_out_batch

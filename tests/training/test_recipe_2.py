@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import posx
-from posx.config.load import load_study
+from posx.study import load_study
 from posx.training.batches import held_out_batch, training_batch, training_length
 from posx.training.trainer import Trainer
 from tests.helpers import close, documented, interrupt_at, tiny, weights, write_config

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks.stacks import count_operations
-from posx.config.load import load_study
+from posx.study import load_study
 from posx.training.stack import Stack
 from posx.training.trainer import Trainer
 from tests.helpers import SPECS, close, tiny

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 import posx
 from posx import devices
-from posx.config.load import load_study
 from posx.errors import PosxWarning
 from posx.model.build import new_model
+from posx.study import load_study
 from posx.training.batches import held_out_batch, training_batch
 from posx.training.optimizer import _NEWTON_SCHULZ, orthogonalize
 from posx.training.trainer import Trainer
