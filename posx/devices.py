@@ -42,7 +42,8 @@ def choose_device(name: str) -> torch.device:
     if name.startswith("cuda"):
         if not torch.cuda.is_available():
             raise InputError(f"--device {name}: {_why_no_cuda()}, or use --device cpu")
-        if int(name.partition(":")[2] or 0) >= (count := torch.cuda.device_count()):
+        count = torch.cuda.device_count()
+        if int(name.partition(":")[2] or 0) >= count:
             raise InputError(f"--device {name}: choose from cuda:0 to cuda:{count - 1}")
     return torch.device(name)
 
@@ -143,7 +144,8 @@ def prove(device: torch.device) -> int:
     if device.type == "cuda":
         torch.empty(_LEAST_GPU_BYTES, dtype=torch.uint8, device=device)
     ones = torch.ones(32, 32, device=device)
-    if (total := (ones @ ones).sum().item()) != 32**3:
+    total = (ones @ ones).sum().item()
+    if total != 32**3:
         raise PosxError(f"a test product came to {total}, not {32**3}")
     if device.type != "cuda":
         return host_memory()

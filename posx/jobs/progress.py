@@ -75,12 +75,14 @@ def _display() -> Iterator[Listener]:
 
 class _Log:
     def __init__(self) -> None:
-        self.finished = self.total = 0
+        self.finished = 0
+        self.total = 0
         self.last_line: dict[tuple[str, str], float] = {}
 
     def show(self, event: Event) -> None:
         if event.kind == "planned":
-            self.finished, self.total = int(event.completed), int(event.total)
+            self.finished = int(event.completed)
+            self.total = int(event.total)
             left = self.total - self.finished
             say(f"{counted(self.total, 'run')}: {self.finished} done, {left} to do")
         elif event.kind == "note":
@@ -95,19 +97,18 @@ class _Log:
             self.advance(event)
 
     def advance(self, event: Event) -> None:
-        key, now = (event.run, event.kind), time.monotonic()
         if not event.completed:
             return
+        key = (event.run, event.kind)
+        now = time.monotonic()
         ending = event.kind == "training" and event.completed == event.total
-        if ending or now - self.last_line.get(key, -_LOG_SECONDS) >= _LOG_SECONDS:
-            self.last_line[key] = now
-            steps = f"step {event.completed:.0f}/{event.total:.0f}"
-            done = (
-                steps
-                if event.kind == "training"
-                else f"scoring {event.completed / event.total:.0%}"
-            )
-            say(f"{event.title}: {done} {event.text}")
+        if not ending and now - self.last_line.get(key, -_LOG_SECONDS) < _LOG_SECONDS:
+            return
+        self.last_line[key] = now
+        if event.kind == "training":
+            say(f"{event.title}: step {event.completed:.0f}/{event.total:.0f} {event.text}")
+        else:
+            say(f"{event.title}: scoring {event.completed / event.total:.0%} {event.text}")
 
 
 class _LiveView(_Log):

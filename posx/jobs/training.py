@@ -24,8 +24,9 @@ from posx.training.stack import Stack
 from posx.training.trainer import VALIDATION_EXAMPLES, Trainer
 
 _REPORT_SECONDS = 2
-_GLANCE_EXAMPLES = 32
-_GLANCE_SHARE = 0.02  # of the time, at most, goes to the accuracy in the progress bar
+# For the validation accuracy in the progress bar: its examples, and its largest share of the time.
+_ACCURACY_EXAMPLES = 32
+_ACCURACY_SHARE = 0.02
 
 
 class TrainingRun:
@@ -38,17 +39,21 @@ class TrainingRun:
         stop: StopFlag,
         stack: int = 1,
     ) -> None:
-        self.claim, self.listener, self.stop = claim, listener, stop
-        self.name, self.settings = claim.job.name, claim.job.config.train
-        # Kept in the checkpoint. Unknown if that comes from a release that didn't record it.
+        self.claim = claim
+        self.listener = listener
+        self.stop = stop
+        self.name = claim.job.name
+        self.settings = claim.job.config.train
+        # Kept in the checkpoint, and then in the run's record. None stands for unknown.
         self.history: dict[str, Any] = {"cpu_seconds": 0.0, "parent_weights": None}
         self.trainer, self.provenance = self._resume(device) or self._begin(device, threads, stack)
         self._saved_step = self.trainer.step
-        self._next_report = self._next_glance = time.monotonic() + _REPORT_SECONDS
+        self._next_report = time.monotonic() + _REPORT_SECONDS
+        self._next_accuracy = self._next_report
         self._accuracy = ""
         listener(Event("training", self.name, "", self.trainer.step, self.settings.steps))
 
-    def charge(self, seconds: float, cpu_seconds: float) -> None:
+    def add_time(self, seconds: float, cpu_seconds: float) -> None:
         self.trainer.seconds += seconds
         if self.history["cpu_seconds"] is not None:
             self.history["cpu_seconds"] = round(self.history["cpu_seconds"] + cpu_seconds, 6)
@@ -80,12 +85,13 @@ class TrainingRun:
         self.claim.finish(self.trainer, loss, self.history)
 
     def _report(self) -> None:
-        trainer, started = self.trainer, time.monotonic()
-        if started >= self._next_glance or trainer.finished:
-            examples = range(min(_GLANCE_EXAMPLES, 2 * self.settings.batch_size))
+        trainer = self.trainer
+        started = time.monotonic()
+        if started >= self._next_accuracy or trainer.finished:
+            examples = range(min(_ACCURACY_EXAMPLES, 2 * self.settings.batch_size))
             found = trainer.validate(self.settings.length, examples, lambda _: self.stop.check())
             self._accuracy = f"validation accuracy {found.token_accuracy:.3f}"
-            self._next_glance = started + (time.monotonic() - started) / _GLANCE_SHARE
+            self._next_accuracy = started + (time.monotonic() - started) / _ACCURACY_SHARE
         loss = f"loss {trainer.curve[-1].loss:.4f}" if trainer.curve else ""
         text = ", ".join(filter(None, [loss, self._accuracy]))
         self.listener(Event("training", self.name, text, trainer.step, self.settings.steps))
@@ -94,7 +100,8 @@ class TrainingRun:
     def _resume(self, device: torch.device) -> tuple[Trainer, Provenance] | None:
         """With the threads and precision that the run began with: both change the rounding."""
         folder = self.claim.folder
-        began, path = folder.read_record().provenance, folder.checkpoint_path
+        began = folder.read_record().provenance
+        path = folder.checkpoint_path
         if not began or not path.exists():
             return None
         trainer = Trainer(self.claim.job.config, device, began.precision)
@@ -141,20 +148,24 @@ def train_runs(runs: list[TrainingRun], stop: StopFlag) -> None:
     """Take each run to its end, or record that it diverged. If asked to stop, save them all."""
     active = list(runs)
     try:
-        _review(active, [run for run in runs if run.trainer.step])  # it may have stopped mid-review
+        # A resumed run may have been stopped between a step and its validation.
+        _after_step(active, [run for run in runs if run.trainer.step])
         while active:
-            cohort, until = _furthest_behind(active)
-            advance, count = _as_one(cohort), len(active)
-            while len(active) == count and cohort[0].trainer.step < until:
+            together, until = _furthest_behind(active)
+            advance = _as_one(together)
+            count = len(active)
+            while len(active) == count and together[0].trainer.step < until:
                 stop.check()
-                started, used = time.perf_counter(), time.process_time()
+                started = time.perf_counter()
+                cpu_started = time.process_time()
                 # A forward pass changes nothing, so a long one can stop between its blocks.
                 with attention_context(on_block=lambda _: stop.check()):
                     advance()
-                seconds, used = time.perf_counter() - started, time.process_time() - used
-                for run in cohort:
-                    run.charge(seconds / len(cohort), used / len(cohort))
-                _review(active, cohort)
+                seconds = time.perf_counter() - started
+                cpu_seconds = time.process_time() - cpu_started
+                for run in together:
+                    run.add_time(seconds / len(together), cpu_seconds / len(together))
+                _after_step(active, together)
     except Interrupted:
         for run in active:
             run.save()
@@ -169,15 +180,15 @@ def _furthest_behind(active: list[TrainingRun]) -> tuple[list[TrainingRun], floa
     return [run for run in alike if run.trainer.step == last.step], min(ahead, default=float("inf"))
 
 
-def _as_one(cohort: list[TrainingRun]) -> Callable[[], None]:
-    if len(cohort) == 1:
-        return cohort[0].trainer.advance
-    stack = Stack([run.trainer for run in cohort])
+def _as_one(together: list[TrainingRun]) -> Callable[[], None]:
+    if len(together) == 1:
+        return together[0].trainer.advance
+    stack = Stack([run.trainer for run in together])
     stack.verify()
     return stack.advance
 
 
-def _review(active: list[TrainingRun], stepped: list[TrainingRun]) -> None:
+def _after_step(active: list[TrainingRun], stepped: list[TrainingRun]) -> None:
     """Do what is due after a step, and take the runs that have ended out of `active`."""
     for run in stepped:
         try:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posx.config.resolve import Config
+from posx.config.run_config import Config
 from posx.devices import send
 from posx.encodings.positions import are_drawn, draw
 from posx.tasks.base import UNSCORED, Task
@@ -49,7 +49,7 @@ def training_length(config: Config, step: int) -> int:
 def training_batch(config: Config, task: Task, step: int, seeds: Sequence[int] = ()) -> Batch:
     """Shorter examples come in greater numbers, so each step has about as many tokens.
 
-    With `seeds`, it holds the batch of each in turn, at the length that `config` has at this step.
+    With `seeds`, it holds each seed's batch in order, at the length that `config` has at this step.
     """
     length = training_length(config, step)
     count = config.train.batch_size * config.train.length // length
@@ -80,7 +80,8 @@ def _batch(
     curriculum_for = config.train.length if training and config.train.curriculum else None
     tokens, targets = generate(task, length, stream(), curriculum_for)
     first_scored = int((targets != UNSCORED).any(axis=0).argmax())
-    options, positions = config.encoding.options, None
+    options = config.encoding.options
+    positions = None
     if are_drawn(options, training):
         positions = torch.from_numpy(draw(options, length, stream("positions")))
     scored = torch.from_numpy(targets[:, first_scored:].copy())

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from posx.config.identity import ScoreRequest
-from posx.config.resolve import Config
+from posx.config.run_config import Config
 from posx.encodings.base import WEIGHT_HOOKS, Encoding
 from posx.model.attention.reference import rewrites_attention
 from posx.tasks.base import UNSCORED
@@ -22,13 +22,11 @@ _FEW_KEYS = 64
 
 def step_operations(config: Config) -> float:
     """Forward, backward and the optimiser."""
-    model, train = config.model, config.train
-    # Three rounds of three products, for each of a layer's six matrices.
-    muon = (
-        6 * (16 + 3 * model.gate + 4 * model.ff_ratio) * model.width**3
-        if train.optimizer == "muon"
-        else 0
-    )
+    model = config.model
+    train = config.train
+    muon = 0
+    if train.optimizer == "muon":  # three rounds of three products, for each of a layer's matrices
+        muon = 6 * (16 + 3 * model.gate + 4 * model.ff_ratio) * model.width**3
     layer = (4 + model.gate + 2 * model.ff_ratio) * model.width + train.length
     per_token = 2 * model.width * (model.layers * layer + config.build_task().vocab_size)
     return 3 * train.batch_size * train.length * per_token + model.layers * muon
@@ -36,7 +34,8 @@ def step_operations(config: Config) -> float:
 
 def example_operations(config: Config, request: ScoreRequest) -> float:
     """To score one example. The last layer needs queries only where there are targets."""
-    model, length = config.model, request.length
+    model = config.model
+    length = request.length
     queries = [length] * (model.layers - 1) + [_scored_tail(config, request)]
     total: float = queries[-1] * config.build_task().vocab_size
     for own, count in zip(_layers(config), queries, strict=True):
@@ -95,19 +94,20 @@ def default_threads(config: Config, cores: int) -> int:
 
 def peak_bytes(config: Config, requests: Iterable[ScoreRequest]) -> int:
     """Beyond PROCESS_BYTES."""
-    return max(
-        sum(needs.values()) for needs in (training_bytes(config), scoring_bytes(config, requests))
-    )
+    return max(sum(training_bytes(config).values()), sum(scoring_bytes(config, requests).values()))
 
 
 def training_bytes(config: Config, stacked: bool = False) -> dict[str, int]:
     """By the keys that would lower each part."""
     if config.pretrained:
         return {}
-    model, train, encoding = config.model, config.train, config.encoding
-    tokens, vocab = train.batch_size * train.length, config.build_task().vocab_size
+    model = config.model
+    train = config.train
+    encoding = config.encoding
+    tokens = train.batch_size * train.length
+    vocab = config.build_task().vocab_size
     # Weights, gradients, the optimiser's state and work, any average, and a checkpoint's copies.
-    copies = 8 + 3 * bool(train.average)
+    copies = 11 if train.average else 8
     embeddings = 2 * vocab * model.width
     steps = _FLOAT * tokens * model.layers * model.width * (12 + 2 * model.ff_ratio)
     layers = _layers(config)
@@ -127,7 +127,8 @@ def training_bytes(config: Config, stacked: bool = False) -> dict[str, int]:
 
 def scoring_bytes(config: Config, requests: Iterable[ScoreRequest]) -> dict[str, int]:
     """For one example of the longest test, by the keys that would lower each part."""
-    model, vocab = config.model, config.build_task().vocab_size
+    model = config.model
+    vocab = config.build_task().vocab_size
     length = max((request.length for request in requests), default=config.train.length)
     if config.pretrained:
         size = 2 if config.train.precision == "bf16" else _FLOAT

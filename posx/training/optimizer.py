@@ -118,18 +118,14 @@ class Optimizer:
         if not gradients:
             return
         parameters: list[Tensor] = [self.adamw[name] for name in gradients]
-        means, squares, steps = (
-            [self.state[f"{name}.{part}"] for name in gradients]
-            for part in ("mean", "square", "step")
-        )
         # The function, since constructing torch.optim.AdamW spends a second importing the compiler.
         adamw(
             parameters,
             list(gradients.values()),
-            means,
-            squares,
+            [self.state[f"{name}.mean"] for name in gradients],
+            [self.state[f"{name}.square"] for name in gradients],
             [],
-            steps,
+            [self.state[f"{name}.step"] for name in gradients],
             fused=True,
             amsgrad=False,
             beta1=BETAS[0],

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from posx.config.identity import ScoreRequest
-from posx.config.resolve import Config
+from posx.config.run_config import Config
 from posx.encodings.base import Encoding
 from posx.encodings.methods import extend
 from posx.errors import PosxError
@@ -31,7 +31,6 @@ from posx.training.batches import Batch, Split, held_out_batch, testing
 
 # Takes tokens [B, T], with the keywords `positions` and `last`, and gives logits [B, last, vocab].
 Forward = Callable[..., Tensor]
-_HOPELESS = 1e-3
 Progress = Callable[[float], None]  # gets the number of examples done so far
 
 # Tokens in one forward pass, times the model's width: on a CPU, about what stays in the cache.
@@ -40,8 +39,11 @@ _GPU_ACTIVATIONS = 2**25
 _SMALLEST_SHARE = 2**-12  # of attention's usual block, below which nothing more is freed
 
 # For `eval.examples: auto`: the tokens in a first round and in the whole test, and their floors.
-_FIRST_TOKENS, _FIRST_AT_LEAST = 2**15, 16
-_TEST_TOKENS, _TEST_AT_LEAST = 2**18, 32
+_FIRST_TOKENS = 2**15
+_FIRST_AT_LEAST = 16
+_TEST_TOKENS = 2**18
+_TEST_AT_LEAST = 32
+_HOPELESS = 1e-3  # a chance of getting a whole example right
 _BINS_PER_DOUBLING = 4
 
 
@@ -103,7 +105,8 @@ def tally(
             logits = forward(batch.tokens, positions=batch.positions, last=targets.shape[1])
         if only_last:
             total += _losses_in_detail(logits, batch, only_last)
-            logits, targets = logits[:, -only_last:], targets[:, -only_last:]
+            logits = logits[:, -only_last:]
+            targets = targets[:, -only_last:]
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
         # A logit of -inf would leave the loss finite.
         loss = torch.where(logits.sum().isfinite(), loss, torch.nan)
@@ -118,9 +121,11 @@ def tally(
 
 
 def _losses_in_detail(logits: Tensor, batch: Batch, last: int) -> Tally:
-    targets, before = batch.targets, batch.tokens.shape[1] - batch.targets.shape[1]
+    targets = batch.targets
+    before = batch.tokens.shape[1] - targets.shape[1]
     losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
-    losses, scored = losses.view_as(targets).cpu(), (targets != UNSCORED).cpu()
+    losses = losses.view_as(targets).cpu()
+    scored = (targets != UNSCORED).cpu()
     of_examples = losses[:, -last:].sum(1) / scored[:, -last:].sum(1)
     by_position = np.stack([losses.sum(0).numpy(), scored.sum(0).numpy()])
     by_position = np.pad(by_position, [(0, 0), (before, 0)])  # batches start their targets apart
@@ -138,12 +143,15 @@ class HeldOut:
 
     def measure(self, model: nn.Module, examples: range, progress: Progress) -> Tally:
         """If a GPU runs out of memory, this goes on with half of the examples and of the pairs."""
-        device, chance = next(model.parameters()).device, checked.chance(self.task, self.length)
+        device = next(model.parameters()).device
+        chance = checked.chance(self.task, self.length)
         activations = _CPU_ACTIVATIONS if device.type == "cpu" else _GPU_ACTIVATIONS
         width = max(self.config.model.width, self.task.vocab_size // 4)
-        batch_size, share = max(1, activations // (self.length * width)), 1.0
+        batch_size = max(1, activations // (self.length * width))
+        share = 1.0
         all_pairs = self.config.model.layers * self.length**2 / 2
-        total, pairs_done = Tally(), 0
+        total = Tally()
+        pairs_done = 0
 
         def on_block(pairs: int) -> None:
             nonlocal pairs_done
@@ -151,7 +159,8 @@ class HeldOut:
             progress(examples.start + total.examples + count * min(0.99, pairs_done / all_pairs))
 
         while left := examples[total.examples :]:
-            count, pairs_done = min(batch_size, len(left)), 0
+            count = min(batch_size, len(left))
+            pairs_done = 0
             batch = held_out_batch(self.config, self.task, self.length, self.split, count, left[0])
             try:
                 # Seeded in case a plug-in draws random numbers even now.
@@ -164,7 +173,8 @@ class HeldOut:
             except torch.OutOfMemoryError:
                 if count == 1 and share < _SMALLEST_SHARE:
                     raise
-                batch_size, share = max(1, count // 2), share / 2
+                batch_size = max(1, count // 2)
+                share /= 2
             progress(examples.start + total.examples)
         return total
 
@@ -186,9 +196,11 @@ class HeldOut:
 
 def baseline_loss(task: Task, batch: Batch) -> float:
     """The total over the targets that count, or NaN if the task has no simple model."""
-    tokens, targets = batch.tokens.cpu().numpy(), np.full(batch.tokens.shape, UNSCORED)
+    tokens = batch.tokens.cpu().numpy()
+    targets = np.full(batch.tokens.shape, UNSCORED)
     targets[:, -batch.targets.shape[1] :] = batch.targets.cpu().numpy()
-    if (losses := task.baseline_loss(tokens, targets)) is None:
+    losses = task.baseline_loss(tokens, targets)
+    if losses is None:
         return math.nan
     counted = np.where(targets == UNSCORED, 0, losses)
     return float(counted[:, -(task.fixed_targets or 0) :].sum())
@@ -218,7 +230,8 @@ def rounds(config: Config, request: ScoreRequest) -> list[range]:
 
 def with_method(model: Model, config: Config, method: str, length: int) -> nn.Module:
     """The model under one of the config's test-time methods. It is itself left as it was."""
-    plugin, trained = config.eval.methods.get(method), config.longest_trained
+    plugin = config.eval.methods.get(method)
+    trained = config.longest_trained
     how = plugin.load(Encoding) if plugin else method
     if isinstance(model, PretrainedModel):
         own = own_encoding(model, trained, config.sizes.separators)
@@ -236,9 +249,12 @@ def score(
     seen: dict[ScoreRequest, Tally] | None = None,
 ) -> Score:
     """`seen` keeps this model's tallies from one call to the next, where they can be used again."""
-    task, seen, marks = config.build_task(request.task), {} if seen is None else seen, 0
+    seen = {} if seen is None else seen
+    task = config.build_task(request.task)
+    marks = 0  # the tokens that a tokenizer puts before each text
     if isinstance(plain, PretrainedModel):
-        task, marks = plain.in_its_tokens(task), len(plain.prefix)
+        task = plain.in_its_tokens(task)
+        marks = len(plain.prefix)
     model = with_method(plain, config, request.extend, request.length) if request.extend else plain
     test = HeldOut(config, task, testing(request.seed), request.length - marks)
     found = Tally()

@@ -16,7 +16,7 @@ from posx import devices
 from posx.errors import PosxError
 from posx.model.attention.context import attention_context
 from posx.tasks.base import UNSCORED
-from posx.training.batches import Batch, training_batch
+from posx.training.batches import training_batch
 from posx.training.optimizer import BETAS, EPSILON, clipping_factor, muon_step
 from posx.training.trainer import Trainer, averaging_rate, learning_rate
 
@@ -25,7 +25,8 @@ class Stack:
     """Trainers at the same step, whose configs differ only in seed, `lr` and `weight_decay`."""
 
     def __init__(self, trainers: Sequence[Trainer]) -> None:
-        self.trainers, self.first = trainers, trainers[0]
+        self.trainers = trainers
+        self.first = trainers[0]
         optimizers = [trainer.optimizer for trainer in trainers]
         named = dict(self.first.model.named_parameters())
         name_of = {id(p): name for name, p in named.items()}
@@ -39,11 +40,10 @@ class Stack:
         self.average = None
         if self.first.result is not self.first.model:
             self.average = _share([[t.result.get_parameter(n) for n in order] for t in trainers])
+        views = _columns(self.weights, [named[name] for name in order])
         self.parameters = {
             name: view.requires_grad_(named[name].requires_grad)
-            for name, view in zip(
-                order, _columns(self.weights, [named[n] for n in order]), strict=True
-            )
+            for name, view in zip(order, views, strict=True)
         }
         self.buffers = {
             name: _share([[t.model.get_buffer(name)] for t in trainers]).view(-1, *buffer.shape)
@@ -61,10 +61,13 @@ class Stack:
                 group.weights.data = row
         self.adamw_from = sum(shape.numel() for shape in self.shapes)
         self.decayed = sum(named[name].numel() for name in by_adamw if name in own.matrices)
-        self.means, self.squares, self.counts = (
-            _share([[o.state[f"{name}.{part}"] for name in by_adamw] for o in optimizers])
-            for part in ("mean", "square", "step")
-        )
+
+        def shared_state(part: str) -> Tensor:
+            return _share([[o.state[f"{name}.{part}"] for name in by_adamw] for o in optimizers])
+
+        self.means = shared_state("mean")
+        self.squares = shared_state("square")
+        self.counts = shared_state("step")
         decays = [trainer.config.train.weight_decay for trainer in trainers]
         self.idle: set[str] | None = None
         self.decays = torch.tensor(decays, device=self.first.device)[:, None]
@@ -73,12 +76,11 @@ class Stack:
         """The next step of every run. Nothing here makes the host wait for a GPU."""
         step = self.first.step
         rates = torch.tensor([learning_rate(t.config.train, step) for t in self.trainers])
+        rates = devices.send(rates, self.first.device)[:, None]
         losses = self._losses()
         losses.sum().backward()
         with torch.no_grad():
-            self._update(
-                self._gradients(), devices.send(rates, self.first.device)[:, None], step + 1
-            )
+            self._update(self._gradients(), rates, step + 1)
             self.loss_sums += losses
             if self.average is not None:
                 self.average.lerp_(self.weights, averaging_rate(self.first.config.train, step))
@@ -104,9 +106,11 @@ class Stack:
 
     def _losses(self) -> Tensor:
         """[N]"""
-        first, seeds = self.first, [trainer.config.seed for trainer in self.trainers]
-        batch: Batch = training_batch(first.config, first.task, first.step, seeds).to(first.device)
-        count, last = len(seeds), batch.targets.shape[1]
+        first = self.first
+        seeds = [trainer.config.seed for trainer in self.trainers]
+        batch = training_batch(first.config, first.task, first.step, seeds).to(first.device)
+        count = len(seeds)
+        last = batch.targets.shape[1]
 
         def forward(state: dict[str, Tensor], tokens: Tensor, positions: Tensor | None) -> Tensor:
             return functional_call(
@@ -142,13 +146,15 @@ class Stack:
     def _update(self, gradients: Tensor, rates: Tensor, count: int) -> None:
         """`rates` is [N, 1], and `count` is the number of updates with this one."""
         muon_rates = rates * self.first.config.train.muon_ratio
-        lr, decay = muon_rates[..., None, None], (muon_rates * self.decays)[..., None, None]
+        lr = muon_rates[..., None, None]
+        decay = (muon_rates * self.decays)[..., None, None]
         parts = zip(self.matrices, self.momenta, _columns(gradients, self.shapes), strict=True)
         for weights, momentum, gradient in parts:
             muon_step(weights, momentum, gradient, lr, decay)
 
         # AdamW written out, since torch's takes one rate for all of its tensors.
-        weights, gradient = self.weights[:, self.adamw_from :], gradients[:, self.adamw_from :]
+        weights = self.weights[:, self.adamw_from :]
+        gradient = gradients[:, self.adamw_from :]
         if self.decayed:
             weights[:, : self.decayed] *= 1 - rates * self.decays
         self.counts += 1
@@ -169,10 +175,9 @@ def _share(rows: list[list[Tensor]]) -> Tensor:
 
 def _columns(whole: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     """Views of the first columns of [N, total], one of shape [N, ...] for each of these."""
-    views, start = [], 0
-    for tensor in like:
-        views.append(
-            whole[:, start : start + tensor.numel()].view(len(whole), *tensor.shape).detach()
-        )
-        start += tensor.numel()
-    return views
+    sizes = [tensor.numel() for tensor in like]
+    parts = whole[:, : sum(sizes)].split(sizes, dim=1)
+    return [
+        part.view(len(whole), *tensor.shape).detach()
+        for part, tensor in zip(parts, like, strict=True)
+    ]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from posx import devices
-from posx.config.resolve import Config
+from posx.config.run_config import Config
 from posx.config.sections import TrainSettings
 from posx.encodings.waves import widest_float
 from posx.errors import Diverged
@@ -43,7 +43,9 @@ class Trainer:
     """`model` is what the optimiser moves, and `result` is what gets validated and stored."""
 
     def __init__(self, config: Config, device: torch.device, precision: devices.Precision) -> None:
-        self.config, self.device, self.precision = config, device, precision
+        self.config = config
+        self.device = device
+        self.precision = precision
         self.task = config.build_task()
         self.model = new_model(config).to(device)
         self.result = deepcopy(self.model) if config.train.average else self.model
@@ -97,19 +99,21 @@ class Trainer:
 
     @torch.no_grad()
     def _update_average(self) -> None:
-        means, weights = list(self.result.parameters()), list(self.model.parameters())
+        means = list(self.result.parameters())
+        weights = list(self.model.parameters())
         torch._foreach_lerp_(means, weights, averaging_rate(self.config.train, self.step))  # type: ignore[arg-type]
         for kept, current in zip(self.result.buffers(), self.model.buffers(), strict=True):
             kept.copy_(current)
 
     def review(self, progress: Progress) -> None:
         """Whatever is due after this step. If it is interrupted, calling it again is safe."""
-        train, every = self.config.train, self.config.eval.every
+        train = self.config.train
+        every = self.config.eval.every
         if train.stop_at and self.step % STOP_CHECK_EVERY == 0 and not self.finished:
             self.stopped_early = self._reaches(train.stop_at, progress)
         logged = self.curve[-1].step if self.curve else 0
         if (self.step % train.log_every == 0 or self.finished) and logged < self.step:
-            self.log()
+            self._log()
         watched = self.validation[-1].step if self.validation else 0
         if every and (self.step % every == 0 or self.finished) and watched < self.step:
             self.validation += self._validation_points(progress)
@@ -131,12 +135,15 @@ class Trainer:
         points = []
         for length in [self.config.longest_trained, *longer[:2]]:
             count = min(_CURVE_EXAMPLES, max(8, _CURVE_TOKENS // length))
-            if (found := self.validate(length, range(count), progress)).finite:
-                point = {"step": self.step, "length": length, "examples": count, **found.scores}
-                points.append(ValidationPoint.model_validate(point))
+            found = self.validate(length, range(count), progress)
+            if found.finite:
+                point = ValidationPoint(
+                    step=self.step, length=length, examples=count, **found.scores
+                )
+                points.append(point)
         return points
 
-    def log(self) -> None:
+    def _log(self) -> None:
         loss = self.loss_sum.item() / (self.step - (self.curve[-1].step if self.curve else 0))
         if not math.isfinite(loss):
             raise Diverged(f"the loss was {loss} by step {self.step}; try a lower train.lr")
@@ -179,7 +186,8 @@ class Trainer:
             raise ValueError("its tensors don't fit the run's model")
         for key, tensor in own.items():
             tensor.copy_(tensors[key])
-        self.step, self.seconds = notes["step"], notes["seconds"]
+        self.step = notes["step"]
+        self.seconds = notes["seconds"]
         self.curve = [CurvePoint(**point) for point in notes["curve"]]
         self.validation = [ValidationPoint(**point) for point in notes["validation"]]
         self.stopped_early = notes["stopped_early"]
