@@ -35,7 +35,8 @@ parser.add_argument(
 parser.add_argument("--keep", metavar="DIR", help="keep the trained runs here")
 parser.add_argument("--against", metavar="COMMIT", help="also time this commit's sweeps")
 arguments = parser.parse_args()
-device, cores = devices.choose_device(arguments.device), min(2, devices.usable_cores())
+device = devices.choose_device(arguments.device)
+cores = min(2, devices.usable_cores())
 scratch = tempfile.TemporaryDirectory()
 folder = Path(arguments.keep or scratch.name).resolve()
 

@@ -11,7 +11,8 @@ import torch
 import posx
 from benchmarks.timing import in_turns, output_of, print_table, spread
 
-RECIPES, SEEDS = 200, 5
+RATES = 200
+SEEDS = 5
 
 
 def _fill(out):
@@ -25,7 +26,7 @@ def _fill(out):
     posx.sweep(config, out=out / "one", device="cpu")
     (original,) = (out / "one" / "runs").glob("rope-*")
     texts = {path.relative_to(original): path.read_text() for path in original.rglob("*.json")}
-    for index in range(RECIPES * SEEDS):
+    for index in range(RATES * SEEDS):
         name = f"rope-copy-{index}"
         (out / "runs" / name / "scores").mkdir(parents=True)
         for path, text in texts.items():

@@ -35,7 +35,9 @@ def settings(config, device):
 
 class Peer:
     def __init__(self, config, device, setting, max_length=64, lr=3e-3):
-        name, sizes, options = config.encoding.name, config.sizes, config.encoding.options
+        name = config.encoding.name
+        sizes = config.sizes
+        options = config.encoding.options
         extra = {}
         if name == "rope":
             extra = {"rotary_pos_emb": True, "rotary_emb_dim": sizes.head_width, "verbose": False}
@@ -48,7 +50,8 @@ class Peer:
                 "rel_pos_max_distance": options.max_distance,
             }
         torch.manual_seed(config.seed)
-        self.device, self.setting = device, setting
+        self.device = device
+        self.setting = setting
         self.model = TransformerWrapper(
             num_tokens=config.build_task().vocab_size,
             max_seq_len=max_length,
@@ -90,6 +93,7 @@ def fastest_setting(config, device):
 
 def steps(config, device, first, count):
     """The work of these steps at its fastest setting, on batches that are made beforehand."""
-    rival, task = Peer(config, device, fastest_setting(config, device)), config.build_task()
+    rival = Peer(config, device, fastest_setting(config, device))
+    task = config.build_task()
     batches = [training_batch(config, task, first + step).to(device) for step in range(count)]
     return lambda: [rival.step(batch) for batch in batches]

@@ -24,7 +24,8 @@ from posx.model.build import new_model
 from posx.training.batches import held_out_batch
 
 TOKENS = 8192  # in one forward pass, as `posx eval` takes them on a CPU
-MEMORY_LENGTH, EXPLICIT_LENGTH = 65_536, 16_384
+MEMORY_LENGTH = 65_536
+EXPLICIT_LENGTH = 16_384
 EXPLICIT = ["kerple", "pope", "stick_breaking", "cope", "path"]
 EXPLICIT += [{"name": "rope", "proportion": 0.75}, {"name": "nope", "entmax": 1.5}]
 
@@ -45,7 +46,8 @@ def against_peer(device, threads, out, length=2048):
     rows = []
     for name in peer.ENCODINGS:
         config, batch, ours = _ours(name, length, device, out)
-        settings, contenders = peer.settings(config, device), {"posx": ours}
+        settings = peer.settings(config, device)
+        contenders = {"posx": ours}
         for setting in settings:
             rival = peer.Peer(config, device, setting, max_length=length)
             rival.model.eval()

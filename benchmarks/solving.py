@@ -36,7 +36,8 @@ def _time_posx(config, device):
 
 
 def _validation(config, device):
-    task, length = config.build_task(), config.train.length
+    task = config.build_task()
+    length = config.train.length
     firsts = range(0, VALIDATION_EXAMPLES, 64)
     return [held_out_batch(config, task, length, VALIDATION, 64, at).to(device) for at in firsts]
 
@@ -59,9 +60,13 @@ def _plain_batch(config, task, step):
 
 def _time_peer(config, device, setting, plain, lr, cap):
     """Seconds, or None at the cap."""
-    rival, task = peer.Peer(config, device, setting, lr=lr), config.build_task()
-    average, validation, spent = deepcopy(rival.model), _validation(config, device), 0
-    means, weights = ([p.data for p in model.parameters()] for model in (average, rival.model))
+    rival = peer.Peer(config, device, setting, lr=lr)
+    task = config.build_task()
+    average = deepcopy(rival.model)
+    validation = _validation(config, device)
+    means = [p.data for p in average.parameters()]
+    weights = [p.data for p in rival.model.parameters()]
+    spent = 0
     for step in count():
         rival.optimizer.param_groups[0]["lr"] = lr * min(1, (step + 1) / config.train.warmup_steps)
         batch = (_plain_batch if plain else training_batch)(config, task, step).to(device)
@@ -76,12 +81,15 @@ def _time_peer(config, device, setting, plain, lr, cap):
 def _race(config, device):
     if (ours := _time_posx(config, device)) is None:
         return ["never", *["not run", ""] * 2]
-    setting, row = peer.fastest_setting(config, device), [f"{ours:.1f}"]
+    setting = peer.fastest_setting(config, device)
+    row = [f"{ours:.1f}"]
     for plain in (True, False):
-        cap, winner = CAP * ours, None
+        cap = CAP * ours
+        winner = None
         for lr in LEARNING_RATES:
             if spent := _time_peer(config, device, setting, plain, lr, cap):
-                cap, winner = spent, lr
+                cap = spent
+                winner = lr
         theirs = f"{cap:.1f}, at lr {winner:g}" if winner else f"not within {cap:.0f}"
         row += [theirs, f"{'' if winner else 'over '}{cap / ours:.2f}x"]
     return row

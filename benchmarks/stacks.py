@@ -11,7 +11,9 @@ from posx.training.stack import Stack
 from posx.training.trainer import Trainer
 
 SIZES = (1, 4, 16)
-STEPS, FIRST_STEP, ROUNDS = 5, 600, 5
+STEPS = 5
+FIRST_STEP = 600
+ROUNDS = 5
 _NO_KERNEL = (torch.ops.aten._unsafe_view, torch.ops.aten.empty, torch.ops.aten.empty_like)
 
 

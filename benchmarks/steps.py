@@ -12,7 +12,9 @@ from posx import devices
 from posx.training.batches import training_batch
 from posx.training.trainer import Trainer
 
-STEPS, FIRST_STEP, ROUNDS = 10, 1000, 7
+STEPS = 10
+FIRST_STEP = 1000
+ROUNDS = 7
 
 
 def _ours(trainer):
@@ -31,7 +33,8 @@ def _batches(config, task):
 
 
 def run(device, threads):
-    rows, ratios = [], []
+    rows = []
+    ratios = []
     for task_name in ("copy", "recall"):
         for name in peer.ENCODINGS:
             config = default_config(name, task_name)
@@ -68,10 +71,8 @@ def run(device, threads):
 def profile(device, name="sinusoidal"):
     """Where the step goes, in the cell where posx gains least."""
     config = default_config(name, "copy")
-    trainer, rival = (
-        Trainer(config, device, "float32"),
-        peer.Peer(config, device, peer.Setting(True, "float32")),
-    )
+    trainer = Trainer(config, device, "float32")
+    rival = peer.Peer(config, device, peer.Setting(True, "float32"))
     sides = [partial(_ours, trainer), partial(_theirs, rival, _batches(config, trainer.task))]
     kinds = {
         "aten::mm": "linear layers",

@@ -1,4 +1,4 @@
-"""Timing contenders in turns, so that a noisy machine slows all of them alike."""
+"""Timing contenders alternately, so that a noisy machine slows all of them alike."""
 
 import re
 import resource

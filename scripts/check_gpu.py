@@ -58,7 +58,8 @@ def against_cpu(device, encodings):
 def stacked(device, encodings):
     gaps = {}
     for name in encodings:
-        together, alone = (_trainers(name, device, [0, 1]) for _ in range(2))
+        together = _trainers(name, device, [0, 1])
+        alone = _trainers(name, device, [0, 1])
         for advance in [Stack(together).advance, *(trainer.advance for trainer in alone)]:
             for _ in range(STEPS):
                 advance()
@@ -69,12 +70,14 @@ def stacked(device, encodings):
 
 @torch.no_grad()
 def decoded(device, encodings):
-    gaps, x = {}, torch.randn(3, 40, 64, device=device)
+    gaps = {}
+    x = torch.randn(3, 40, 64, device=device)
     tokens = torch.randint(8, (3, 40), device=device)
     for name in encodings:
         sink = name not in ("stick_breaking", "gated_delta")  # which have no softmax
         options = {"kv_heads": 2, "separators": [1], "canon": True, "gate": True, "sink": sink}
-        layer, cache = posx.Attention(64, 4, name, 64, **options).to(device), posx.Cache()
+        layer = posx.Attention(64, 4, name, 64, **options).to(device)
+        cache = posx.Cache()
         chunks = zip(*(part.split([30, *[1] * 10], dim=1) for part in (x, tokens)), strict=True)
         steps = [layer(new, tokens=ids, mask=ids > 0, cache=cache) for new, ids in chunks]
         gaps[name] = _gap([torch.cat(steps, dim=1)], [layer(x, tokens=tokens, mask=tokens > 0)])
@@ -149,7 +152,8 @@ def main(words):
     arguments.report.parent.mkdir(parents=True, exist_ok=True)
     for name in arguments.only:
         passed, seconds, text = _attempt(PARTS[name], device, arguments.encodings)
-        failed += [] if passed else [name]
+        if not passed:
+            failed.append(name)
         verdict = f"{name}: {'passed' if passed else 'FAILED'}, in {seconds:.0f} s"
         print(verdict, flush=True)
         sections += [f"## {verdict}", text.strip()]
