@@ -40,7 +40,7 @@ _HOMES = {
     "sweep": "posx.api",
     "train": "posx.api",
     **_ENCODING_HOMES,
-    **{name: f"posx.tasks.{name.lower()}" for name in _TASKS.split()},
+    **dict.fromkeys(_TASKS.split(), "posx.tasks"),
 }
 __all__ = list(_HOMES)
 

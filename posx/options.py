@@ -2,17 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*", re.ASCII)
 _DECIMAL = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _TRUTHS = {"true": True, "false": False}
-
-# For an option added after a release. Off is null, so that even a plug-in that inherits the option
-# keeps its runs' names.
-Switch = Annotated[bool | None, AfterValidator(lambda on: on or None)]
 
 
 class Options(BaseModel):

@@ -2,13 +2,12 @@
 
 from posx.tasks.addition import Addition
 from posx.tasks.base import Task
-from posx.tasks.copy import Copy
+from posx.tasks.copy import Copy, Reverse
 from posx.tasks.flipflop import FlipFlop
 from posx.tasks.mqar import MQAR
 from posx.tasks.mqmtar import MQMTAR
 from posx.tasks.parity import Parity
 from posx.tasks.recall import Recall
-from posx.tasks.reverse import Reverse
 from posx.tasks.sort import Sort
 from posx.tasks.text import Text
 from posx.tasks.zoology import Zoology

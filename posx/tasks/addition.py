@@ -30,10 +30,7 @@ class Addition(Task):
         Otherwise neither digit alone says anything of the sum's, so finding one earns nothing.
         """
         n = length // 3 - 1
-        first, second = (
-            random.integers(10, n) * (random.uniform(n) < 2 * random.uniform(1)) for _ in range(2)
-        )
-        return self._lay_out(first, second, length)
+        return self._lay_out(_with_zeros(n, random), _with_zeros(n, random), length)
 
     def _lay_out(self, first: Integers, second: Integers, length: int) -> tuple[Integers, Integers]:
         n = first.shape[1]
@@ -49,7 +46,8 @@ class Addition(Task):
         return min(len(tokens) - tokens.index(SEP), tokens.index(PLUS) - 1)
 
     def solve(self, tokens: list[int]) -> int:
-        plus, separator = tokens.index(PLUS), tokens.index(SEP)
+        plus = tokens.index(PLUS)
+        separator = tokens.index(SEP)
         total = sum(
             (token - FIRST_SYMBOL) * 10**place
             for number in (tokens[1:plus], tokens[plus + 1 : separator])
@@ -59,7 +57,8 @@ class Addition(Task):
 
     def chance(self, length: int) -> float:
         n = length // 3 - 1
-        return (n / 10 + _no_carry(n)) / (n + 1)
+        no_last_carry = (1 + 10.0**-n) / 2
+        return (n / 10 + no_last_carry) / (n + 1)
 
     def exact_chance(self, length: int) -> float:
         return 10.0 ** -(length // 3 - 1)  # of the likeliest sum, which is all nines
@@ -71,5 +70,8 @@ class Addition(Task):
         return "+" if token == PLUS else symbol_name(token)
 
 
-def _no_carry(digits: int) -> float:
-    return (1 + 10.0**-digits) / 2
+def _with_zeros(n: int, random: Stream) -> Integers:
+    """[B, n]: digits, of which half of the examples keep only a random share."""
+    digits = random.integers(10, n)
+    kept = random.uniform(n) < 2 * random.uniform(1)
+    return np.where(kept, digits, 0)

@@ -74,7 +74,7 @@ class Task:
         return None
 
     def data_fingerprint(self) -> str | None:
-        """A digest of any data that it reads. That is in the run's name, and `path` is then not."""
+        """A hash of any data that it reads. That is in the run's name, and `path` is then not."""
         return None
 
     def describe_data(self) -> str:
@@ -92,16 +92,20 @@ class Task:
     # For `posx predict`.
 
     def read_typed(self, text: str) -> list[int]:
-        tokens = {name: token for token, name in enumerate(self.vocabulary())}
-        tokens = {name.lower(): token for name, token in tokens.items()} | tokens
-        words = (text if "," in tokens else text.replace(",", " ")).split()
-        for word in words:
-            if word not in tokens and word.lower() not in tokens:
+        exact = {name: token for token, name in enumerate(self.vocabulary())}
+        lower_case = {name.lower(): token for name, token in exact.items()}
+        if "," not in exact:
+            text = text.replace(",", " ")
+        tokens = []
+        for word in text.split():
+            token = exact.get(word, lower_case.get(word.lower()))
+            if token is None:
                 hint = suggest("", self.vocabulary())
                 raise InputError(
                     f"'{word}' is no symbol of this task; put spaces between them, and {hint}"
                 )
-        return [tokens[word if word in tokens else word.lower()] for word in words]
+            tokens.append(token)
+        return tokens
 
     def as_prompt(self, typed: list[int]) -> tuple[list[int], int]:
         """With any markers that a user would leave out, and the number of tokens in the answer."""

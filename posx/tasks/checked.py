@@ -1,4 +1,4 @@
-"""Calling a task with checks on what it gives, since a plug-in's slip here is a wrong number."""
+"""Calling a task with checks on what it gives, since a plug-in's mistake here is a wrong number."""
 
 from numbers import Real
 
@@ -14,11 +14,13 @@ def generate(
 ) -> tuple[Integers, Integers]:
     """Tokens and targets. `curriculum_for` is the training length, to use the task's curriculum."""
     if curriculum_for:
-        name, given = "curriculum", task.curriculum(length, random, curriculum_for)
+        name = f"{type(task).__name__}.curriculum"
+        tokens, targets = task.curriculum(length, random, curriculum_for)
     else:
-        name, given = "generate", task.generate(length, random)
-    name = f"{type(task).__name__}.{name}"
-    tokens, targets = (_whole_numbers(part, name) for part in given)
+        name = f"{type(task).__name__}.generate"
+        tokens, targets = task.generate(length, random)
+    tokens = _whole_numbers(tokens, name)
+    targets = _whole_numbers(targets, name)
     scored = targets != UNSCORED
     if not tokens.shape == targets.shape == (random.count, length):
         raise PosxError(

@@ -2,7 +2,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from posx import limits, options
 from posx.errors import OptionError
@@ -12,7 +12,8 @@ from posx.tasks.streams import Integers, Stream
 PAD, BOS, SEP, END = range(4)
 FIRST_SYMBOL = 4
 _HARD_SHARE = 0.75
-_FEWEST_SYMBOLS, _MOST_SYMBOLS = 6, 16  # in a hard string
+_FEWEST_SYMBOLS = 6  # in a hard string
+_MOST_SYMBOLS = 16
 
 
 class Copy(Task):
@@ -26,7 +27,13 @@ class Copy(Task):
         vocab: int = Field(64, ge=2, le=limits.VOCAB)
         unique: bool = False
         end_token: bool = False
-        repetitive: options.Switch = None
+        repetitive: bool | None = None
+
+        @field_validator("repetitive")
+        @classmethod
+        def _off_is_null(cls, on: bool | None) -> bool | None:
+            """In the name of a run whose task is a user's subclass, false and null differ."""
+            return on or None
 
     min_length = 4
     separators = (BOS, SEP)
@@ -36,24 +43,25 @@ class Copy(Task):
         self.vocab_size = FIRST_SYMBOL + options.vocab
         if options.unique:
             self.max_length = 2 * options.vocab + 3
-        if options.unique and self._repetitive:
+        if options.unique and options.repetitive:
             raise OptionError("repetitive", "unique symbols can't repeat; choose one of the two")
 
-    @property
-    def _repetitive(self) -> bool:
-        return bool(getattr(self.options, "repetitive", None))  # a subclass's options may lack it
-
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
-        if self._repetitive:
-            return self._lay_out(_two_phrases(self.options.vocab, length // 2 - 1, random), length)
-        draw = random.distinct if self.options.unique else random.integers
-        return self._lay_out(draw(self.options.vocab, length // 2 - 1), length)
+        n = length // 2 - 1
+        if self.options.repetitive:
+            symbols = _two_phrases(self.options.vocab, n, random)
+        elif self.options.unique:
+            symbols = random.distinct(self.options.vocab, n)
+        else:
+            symbols = random.integers(self.options.vocab, n)
+        return self._lay_out(symbols, length)
 
     def curriculum(
         self, length: int, random: Stream, train_length: int
     ) -> tuple[Integers, Integers]:
         """Most strings draw on a few symbols, so that matching one or two tokens is not enough."""
-        n, vocab = length // 2 - 1, self.options.vocab
+        n = length // 2 - 1
+        vocab = self.options.vocab
         if self.options.unique or vocab <= _FEWEST_SYMBOLS:
             return self.generate(length, random)
         most = min(vocab, _MOST_SYMBOLS)
@@ -62,7 +70,7 @@ class Copy(Task):
         hard = np.take_along_axis(random.distinct(vocab, most), picks, axis=1)
         usual = random.integers(vocab, n)
         symbols = np.where(random.uniform(1) < _HARD_SHARE, hard, usual)
-        if self._repetitive:  # only half, since few of their tokens teach anything
+        if self.options.repetitive:  # only half, since few of their tokens teach anything
             symbols = np.where(random.uniform(1) < 0.5, _two_phrases(vocab, n, random), symbols)
         return self._lay_out(symbols, length)
 
@@ -87,8 +95,9 @@ class Copy(Task):
     # In a repetitive string it knows both phrases, and tosses a coin where one begins.
 
     def chance(self, length: int) -> float:
-        n, ends = length // 2 - 1, int(self.options.end_token)
-        if self._repetitive:
+        n = length // 2 - 1
+        ends = int(self.options.end_token)
+        if self.options.repetitive:
             return 1 - _phrase_count(n) / 2 / (n + ends)
         if self.options.unique:
             return (sum(1 / left for left in range(1, n + 1)) + ends) / (n + ends)
@@ -96,15 +105,31 @@ class Copy(Task):
 
     def exact_chance(self, length: int) -> float:
         n = length // 2 - 1
-        if self._repetitive:
+        if self.options.repetitive:
             return 0.5 ** _phrase_count(n)
-        return math.exp(-math.lgamma(n + 1)) if self.options.unique else self.options.vocab**-n
+        if self.options.unique:
+            return math.exp(-math.lgamma(n + 1))
+        return self.options.vocab**-n
 
     def as_prompt(self, typed: list[int]) -> tuple[list[int], int]:
-        return framed(typed, lambda n: n + self.options.end_token)
+        return framed(typed, lambda n: n + int(self.options.end_token))
 
     def token_name(self, token: int) -> str:
         return symbol_name(token)
+
+
+class Reverse(Copy):
+    """Write a string of random symbols backwards.
+
+    tokens   BOS  7  3  5  SEP  5  3  7
+    targets   .   .  .  .   5   3  7  .
+    """
+
+    def answer(self, string: Integers) -> Integers:
+        return string[:, ::-1]
+
+    def source(self, tokens: list[int]) -> int:
+        return 2 * tokens.index(SEP) - len(tokens)
 
 
 def _two_phrases(vocab: int, n: int, random: Stream) -> Integers:
@@ -124,9 +149,12 @@ def _phrase_count(n: int) -> int:
 
 def lay_out(question: Integers, answer: Integers, length: int) -> tuple[Integers, Integers]:
     """BOS, the question, SEP, the answer, and pads. The answer's last token need not fit."""
-    start, count = question.shape[1] + 2, answer.shape[1]
+    start = question.shape[1] + 2
+    count = answer.shape[1]
     tokens, targets = blank_examples(len(question), length, PAD)
-    tokens[:, 0], tokens[:, 1 : start - 1], tokens[:, start - 1] = BOS, question, SEP
+    tokens[:, 0] = BOS
+    tokens[:, 1 : start - 1] = question
+    tokens[:, start - 1] = SEP
     tokens[:, start : start + count] = answer[:, : length - start]
     targets[:, start - 1 : start - 1 + count] = answer
     return tokens, targets
@@ -134,12 +162,17 @@ def lay_out(question: Integers, answer: Integers, length: int) -> tuple[Integers
 
 def framed(typed: list[int], answer_length: Callable[[int], int]) -> tuple[list[int], int]:
     """Between BOS and SEP, unless they were typed. Anything after SEP starts the answer."""
-    tokens = [BOS] * (typed[0] != BOS) + typed + [SEP] * (SEP not in typed)
+    tokens = list(typed)
+    if tokens[0] != BOS:
+        tokens.insert(0, BOS)
+    if SEP not in tokens:
+        tokens.append(SEP)
     separator = tokens.index(SEP)
-    return tokens, max(1, answer_length(separator - 1) - (len(tokens) - separator - 1))
+    answered = len(tokens) - separator - 1
+    return tokens, max(1, answer_length(separator - 1) - answered)
 
 
 def symbol_name(token: int) -> str:
-    return (
-        ("PAD", "BOS", "SEP", "END")[token] if token < FIRST_SYMBOL else str(token - FIRST_SYMBOL)
-    )
+    if token < FIRST_SYMBOL:
+        return ("PAD", "BOS", "SEP", "END")[token]
+    return str(token - FIRST_SYMBOL)

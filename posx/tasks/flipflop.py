@@ -32,10 +32,12 @@ class FlipFlop(Task):
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         n = length // 2
-        draws, bits = random.uniform(n), random.integers(2, n)
+        draws = random.uniform(n)
+        bits = random.integers(2, n)
         operations = np.where(draws < self.options.write_rate, WRITE, IGNORE)
         operations[draws >= 1 - self.options.read_rate] = READ
-        operations[:, 0], operations[:, -1] = WRITE, READ
+        operations[:, 0] = WRITE
+        operations[:, -1] = READ
         last_write = np.maximum.accumulate(np.where(operations == WRITE, np.arange(n), 0), axis=1)
         reads = operations == READ
 
@@ -54,7 +56,8 @@ class FlipFlop(Task):
 
     def exact_chance(self, length: int) -> float:
         """Of always answering 0: a half for each write that is read, however often it is."""
-        write, read = self.options.write_rate, self.options.read_rate
+        write = self.options.write_rate
+        read = self.options.read_rate
         # One operation's effect on the odds that the last write is unread, and that it was read.
         step = np.array([[1 - read, write], [read / 2, 1 - write]])
         unread, was_read = np.linalg.matrix_power(step, length // 2 - 2)[:, 0]

@@ -47,10 +47,8 @@ class MQAR(KeyValueTask):
         pairs = min(max(2, round(slots / 2 * length / train_length)), self.key_count)
         if length < max(self.min_length, _LATE_SHARE * train_length):
             return self._lay_out(self._draw_keys(self.options.keys, pairs, random), length, random)
-        easy, real = (
-            self._lay_out(self._confusable_keys(count, random), length, random)
-            for count in (pairs, self._pairs(length))
-        )
+        easy = self._lay_out(self._confusable_keys(pairs, random), length, random)
+        real = self._lay_out(self._confusable_keys(self._pairs(length), random), length, random)
         is_real = random.uniform(1) < 0.5
         return np.where(is_real, real[0], easy[0]), np.where(is_real, real[1], easy[1])
 
@@ -70,7 +68,8 @@ class MQAR(KeyValueTask):
 
     def _lay_out(self, symbols: Integers, length: int, random: Stream) -> tuple[Integers, Integers]:
         """Queries fill the room that these keys' pairs leave."""
-        keys, pairs = FIRST_KEY + symbols, symbols.shape[1]
+        keys = FIRST_KEY + symbols
+        pairs = symbols.shape[1]
         queries = length // self.span - pairs
         values = self.first_value + random.integers(self.options.values, pairs)
         asked = np.arange(random.count)[:, None], random.integers(pairs, queries)

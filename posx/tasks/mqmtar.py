@@ -35,9 +35,9 @@ class MQMTAR(Task):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.as_paper = getattr(options, "layout", None) == "paper"
+        self.as_paper = options.layout == "paper"
         self.end = FIRST_SYMBOL + options.vocab
-        self.vocab_size = self.end + self.as_paper
+        self.vocab_size = self.end + 1 if self.as_paper else self.end
         self.min_length = 15 + self._tail(options.queries)
         self.min_curriculum_length = 8 + self._tail(1)
         if not self.as_paper:
@@ -68,9 +68,11 @@ class MQMTAR(Task):
         Among a handful of ordinary pairs, any one token tells them apart. Among thousands, only
         a whole key does, and a value can look like one.
         """
-        vocab, queries = self.options.vocab, max(1, min(self.options.queries, (length - 8) // 10))
+        vocab = self.options.vocab
+        queries = max(1, min(self.options.queries, (length - 8) // 10))
         count = self._pairs(length, queries)
-        usual, few = self._usual_pairs(count, random), min(vocab, math.isqrt(count) + 2)
+        usual = self._usual_pairs(count, random)
+        few = min(vocab, math.isqrt(count) + 2)
         symbols = random.distinct(vocab, few)[:, None]
         alike = np.take_along_axis(symbols, self._draw(few, count, random), axis=2)
         first, second = np.divmod(random.distinct(max(vocab, count), count), vocab)
@@ -81,7 +83,8 @@ class MQMTAR(Task):
         return self._lay_out(pairs, queries, length, random)
 
     def _usual_pairs(self, pairs: int, random: Stream) -> Integers:
-        vocab, size = self.options.vocab, self._key_count
+        vocab = self.options.vocab
+        size = self._key_count
         if not self.as_paper:
             return self._draw(vocab, pairs, random)
         drawn = [pool[random.distinct(size, pairs)] for pool in _pools(vocab, size, random.split)]
@@ -95,15 +98,21 @@ class MQMTAR(Task):
     def _lay_out(
         self, symbols: Integers, queries: int, length: int, random: Stream
     ) -> tuple[Integers, Integers]:
-        (keys, values), (count, pairs, _) = np.dsplit(FIRST_SYMBOL + symbols, 2), symbols.shape
-        context, rows = length - self._tail(queries), np.arange(count)[:, None]
-        starts = (_starts_in_cells if self.as_paper else _starts_anywhere)(context, pairs, random)
+        count, pairs, _ = symbols.shape
+        keys, values = np.dsplit(FIRST_SYMBOL + symbols, 2)
+        context = length - self._tail(queries)
+        rows = np.arange(count)[:, None]
+        if self.as_paper:
+            starts = _starts_in_cells(context, pairs, random)
+        else:
+            starts = _starts_anywhere(context, pairs, random)
         places = starts[..., None] + np.arange(_PAIR)
         asked = rows, random.integers(pairs, queries)
 
         tokens, targets = blank_examples(count, length, BLANK)
         tokens[rows[..., None], places] = np.insert(np.dstack([keys, values]), 2, COLON, axis=2)
-        questions, answers = _marked(keys[asked]), values[asked].reshape(count, -1)
+        questions = _marked(keys[asked])
+        answers = values[asked].reshape(count, -1)
         if self.as_paper:
             answers = np.insert(_marked(values[asked]), 3 * queries, self.end, axis=1)
         tokens[:, context:] = np.hstack([questions, np.insert(answers[:, :-1], 0, SEP, axis=1)])
@@ -111,8 +120,10 @@ class MQMTAR(Task):
         return tokens, targets
 
     def source(self, tokens: list[int]) -> int:
-        query, part = divmod(len(tokens) - 1 - tokens.index(SEP), 2 + self.as_paper)
-        marker, half = tokens.index(ASK) + 3 * query, part - self.as_paper
+        markers = 1 if self.as_paper else 0  # before each value of the answer
+        query, part = divmod(len(tokens) - 1 - tokens.index(SEP), 2 + markers)
+        marker = tokens.index(ASK) + 3 * query
+        half = part - markers
         if half < 0:  # after the last question, this is SEP
             return marker
         wanted = [*tokens[marker + 1 : marker + 3], COLON]
@@ -124,7 +135,8 @@ class MQMTAR(Task):
 
     def chance(self, length: int) -> float:
         """A value's first token from any pair, and its second from a value that starts alike."""
-        queries, vocab = self.options.queries, self.options.vocab
+        queries = self.options.queries
+        vocab = self.options.vocab
         pairs = self._pairs(length, queries)
         if not self.as_paper:
             among_alike = (1 - (1 - 1 / vocab) ** pairs) * vocab / pairs
@@ -139,7 +151,7 @@ class MQMTAR(Task):
         return self._pairs(length, self.options.queries) ** -float(self.options.queries)
 
     def as_prompt(self, typed: list[int]) -> tuple[list[int], int]:
-        tokens = typed + [SEP] * (SEP not in typed)
+        tokens = typed if SEP in typed else [*typed, SEP]
         separator = tokens.index(SEP)
         queries = tokens[:separator].count(ASK)
         whole = self._tail(queries) - 3 * queries

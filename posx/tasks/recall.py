@@ -22,9 +22,6 @@ class KeyValueTask(Task):
         self.first_value = FIRST_KEY + options.keys
         self.vocab_size = self.first_value + options.values
 
-    def _with(self, **changes: Any) -> "KeyValueTask":
-        return type(self)(self.options.model_copy(update=changes))
-
     def token_name(self, token: int) -> str:
         if token >= self.first_value:
             return f"v{token - self.first_value}"
@@ -55,7 +52,8 @@ class Recall(KeyValueTask):
         self.min_curriculum_length = min(5, self.min_length)
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
-        pairs, queries = self.options.pairs, self.options.queries
+        pairs = self.options.pairs
+        queries = self.options.queries
         context = length - queries - 1
         keys = FIRST_KEY + random.distinct(self.options.keys, pairs)
         values = self.first_value + random.distinct(self.options.values, pairs)
@@ -67,8 +65,11 @@ class Recall(KeyValueTask):
         if self.options.filler == "random":
             tokens[:, :context] = self.first_value + random.integers(self.options.values, context)
         rows = np.arange(random.count)[:, None]
-        tokens[rows, places], tokens[rows, places + 1], tokens[:, context] = keys, values, SEP
-        tokens[:, -queries:], targets[:, -queries:] = keys[rows, asked], values[rows, asked]
+        tokens[rows, places] = keys
+        tokens[rows, places + 1] = values
+        tokens[:, context] = SEP
+        tokens[:, -queries:] = keys[rows, asked]
+        targets[:, -queries:] = values[rows, asked]
         return tokens, targets
 
     def curriculum(
@@ -79,7 +80,8 @@ class Recall(KeyValueTask):
         share = min(1, (length - 1) / (whole_from - 1))
         pairs = max(1, int(share * self.options.pairs))
         queries = max(1, min(int(share * self.options.queries), length - 1 - 2 * pairs))
-        return self._with(pairs=pairs, queries=queries).generate(length, random)
+        easier = self.options.model_copy(update={"pairs": pairs, "queries": queries})
+        return type(self)(easier).generate(length, random)
 
     def source(self, tokens: list[int]) -> int:
         return tokens.index(tokens[-1]) + 1

@@ -34,8 +34,10 @@ class Sort(Task):
 
     def chance(self, length: int) -> float:
         """Of the better of two guesses: the last symbol again, or the next one up."""
-        n, vocab = length // 2 - 1, self.options.vocab
-        absent, both_absent = (1 - 1 / vocab) ** n, (1 - 2 / vocab) ** n
+        n = length // 2 - 1
+        vocab = self.options.vocab
+        absent = (1 - 1 / vocab) ** n
+        both_absent = (1 - 2 / vocab) ** n
         repeats = n - vocab * (1 - absent)
         successors = (vocab - 1) * (1 - 2 * absent + both_absent)
         return (max(repeats, successors) + 1 - absent) / n  # the first guess is the lowest symbol

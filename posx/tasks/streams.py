@@ -17,8 +17,8 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 def derive_seed(*name: object) -> int:
     """A 63-bit seed for the stream of this name."""
-    digest = hashlib.blake2b("/".join(map(str, name)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
+    hashed = hashlib.blake2b("/".join(map(str, name)).encode(), digest_size=8).digest()
+    return int.from_bytes(hashed, "little") >> 1
 
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -33,7 +33,7 @@ class Stream:
     def __init__(self, *name: object, count: int = 1, first: int = 0) -> None:
         self.count = count
         # Which part of its data a task must draw these examples from.
-        self.split = next((str(word) for word in name[:1] if word in SPLITS), "train")
+        self.split = str(name[0]) if name and name[0] in SPLITS else "train"
         indices = np.arange(first, first + count, dtype=np.uint64)[:, None]
         self._keys = _mix(indices * _GOLDEN + np.uint64(derive_seed(*name)))
         self._draws = 0

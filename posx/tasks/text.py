@@ -27,19 +27,18 @@ class Text(Task):
         test: str | None = Field(None, min_length=1)
 
     vocab_size = 256
+    min_curriculum_length = 2
     report_metrics = ("bits_per_byte",)
     baseline_name = "bigram"
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.fixed_targets, self.min_length = options.scored, max(2, options.scored)
-        self.min_curriculum_length = 2
+        self.fixed_targets = options.scored
+        self.min_length = max(2, options.scored)
 
     @cached_property
     def corpus(self) -> Corpus:
-        # A subclass's options may lack these.
-        named = (getattr(self.options, split, None) for split in ("validation", "test"))
-        return open_corpus(self.options.path, *named)
+        return open_corpus(self.options.path, self.options.validation, self.options.test)
 
     def ends(self, random: Stream) -> list[int]:
         """The end is drawn, and not the start, so that a longer example only adds context."""
@@ -62,8 +61,7 @@ class Text(Task):
 
     def describe_data(self) -> str:
         corpus = self.corpus
-        summary = f"{corpus.name} ({corpus.size:,} bytes, {corpus.fingerprint[:8]})"
-        return "; ".join([summary, *corpus.doubts])
+        return f"{corpus.name} ({corpus.size:,} bytes, {corpus.fingerprint[:8]})"
 
     def longest_in_data(self) -> int:
         return min(len(self.corpus.span(split)) for split in ("validation", "test")) - 1
@@ -78,6 +76,6 @@ class Text(Task):
         return bytes(tokens).decode(errors="replace")
 
     def token_name(self, token: int) -> str:
-        return {32: "␣", 10: "\\n"}.get(
-            token, chr(token) if 32 < token < 127 else f"\\x{token:02x}"
-        )
+        if 32 < token < 127:
+            return chr(token)
+        return {32: "␣", 10: "\\n"}.get(token, f"\\x{token:02x}")

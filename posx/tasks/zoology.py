@@ -23,10 +23,12 @@ class Zoology(Task):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.vocab_size, self.first_value = options.vocab, options.vocab // 2
+        self.vocab_size = options.vocab
+        self.first_value = options.vocab // 2
         if options.pairs >= self.first_value:
             raise OptionError("pairs", f"{options.pairs} pairs need a vocab above twice as many")
-        self.min_length, self.min_curriculum_length = 4 * options.pairs, 4
+        self.min_length = 4 * options.pairs
+        self.min_curriculum_length = 4
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         return self._examples(self.options.pairs, length, random)
@@ -38,7 +40,8 @@ class Zoology(Task):
         dense = self._examples(min(length // 4, self.first_value - 1), length, random)
         if length < max(self.min_length, 0.75 * train_length):
             return dense
-        real, is_real = self.generate(length, random), random.uniform(1) < 0.5
+        real = self.generate(length, random)
+        is_real = random.uniform(1) < 0.5
         return np.where(is_real, real[0], dense[0]), np.where(is_real, real[1], dense[1])
 
     def _examples(self, pairs: int, length: int, random: Stream) -> tuple[Integers, Integers]:
@@ -50,9 +53,11 @@ class Zoology(Task):
 
         tokens = random.integers(self.vocab_size, length)
         targets = np.full_like(tokens, UNSCORED)
-        tokens[:, 0 : 2 * pairs : 2], tokens[:, 1 : 2 * pairs : 2] = keys, values
+        tokens[:, 0 : 2 * pairs : 2] = keys
+        tokens[:, 1 : 2 * pairs : 2] = values
         asked = np.arange(random.count)[:, None], 2 * (pairs + gaps)
-        tokens[asked], targets[asked] = keys, values
+        tokens[asked] = keys
+        targets[asked] = values
         return tokens, targets
 
     def source(self, tokens: list[int]) -> int:

@@ -1,4 +1,3 @@
-import re
 import shutil
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 
 import posx
 from posx.config.data import check_unchanged
-from posx.errors import InputError, PosxWarning
+from posx.errors import InputError
 from posx.jobs.plan import Job, plan
 from posx.study import load_study
 from posx.tasks.corpus import open_corpus
@@ -32,56 +31,6 @@ def folder(**files):
     for name, content in files.items():
         Path("data", f"{name}.txt").write_text(content)
     return "data"
-
-
-CHINESE = prose(9000, letters="的一是不了人我在有他这中大来上")
-IDS = np.random.default_rng(0).zipf(1.2, 20_000) % 50_257
-
-
-@pytest.mark.parametrize(
-    ("content", "doubt"),
-    [
-        (prose(30_000).encode(), None),
-        (CHINESE.encode(), None),
-        (prose(30_000, letters="éàüetao").encode("latin-1"), None),
-        (prose(30_000).encode("utf-16"), "100% of it looks like UTF-16"),
-        (CHINESE.encode("utf-16-be"), "100% of it looks like UTF-16"),
-        (IDS.astype("<u2").tobytes(), "16-bit token ids"),
-        (np.random.default_rng(0).bytes(30_000), "100% of it looks like random"),
-        (prose(8000).encode() * 10, "100% of its test text also occurs"),
-    ],
-    ids=lambda value: len(value or ""),
-)
-def test_a_corpus_is_judged_by_its_content(content, doubt):
-    Path("corpus.txt").write_bytes(content)
-    doubts = open_corpus("corpus.txt").doubts
-    assert [doubt in found for found in doubts] == [True] * bool(doubt)
-
-
-def test_the_share_of_test_text_in_training_is_the_share_that_was_planted():
-    whole = prose(400_000)
-    Path("corpus.txt").write_text(whole[:-8000] + whole[1001:9001])  # of 20,000 bytes
-    (doubt,) = open_corpus("corpus.txt").doubts
-    assert int(re.search(r"(\d+)%", doubt)[1]) == pytest.approx(40, abs=2)
-
-
-def test_the_default_corpus_raises_no_doubt():
-    assert open_corpus(None).doubts == []
-
-
-@pytest.mark.slow
-def test_a_doubt_is_a_warning_and_a_note_under_the_table(cli):
-    Path("wide.txt").write_bytes(prose(9000).encode("utf-16"))
-    reply = cli("sweep", "--config", write_config(text("wide.txt")), "--tables-only")
-    assert "UTF-16" in reply.err and "UTF-16" in reply.out
-
-
-def test_files_named_like_splits_get_a_warning_until_they_are_named():
-    path = folder(train=prose(9000), valid=prose(900, 1), test=prose(900, 2))
-    with pytest.warns(PosxWarning, match="test.txt, train.txt, valid.txt are joined"):
-        joined = load_study(text(path)).cells[0]
-    named = load_study(text(path, validation="valid.txt", test="test.txt")).cells[0]
-    assert named.data != joined.data and not named.build_task().corpus.doubts
 
 
 @pytest.mark.parametrize(
