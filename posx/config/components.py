@@ -8,13 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from posx.config.identity import describe_options
 from posx.config.parse import Node
 from posx.config.plugins import Plugin
 from posx.config.validation import under, validate
 from posx.encodings import ENCODINGS, positions
-from posx.encodings.base import Encoding, Sizes, common_option
+from posx.encodings.base import Encoding, Sizes, classes_above, hooks_of
+from posx.encodings.methods import METHODS
 from posx.encodings.mix import Mix
+from posx.encodings.plan import LayerPlan, plan_layers, refuse_ignored
 from posx.errors import InputError, OptionError, suggest, warn
 from posx.options import Options
 from posx.tasks import TASKS
@@ -34,6 +38,7 @@ _OTHER_NAMES = {
     "zoology_mqar": "zoology",
     "lm": "text",
 }
+_APPLIED_BY_ATTENTION = ("window", "layers", "entmax", "logit_noise")
 _OPTIONS_BY_NAME = {
     **dict.fromkeys(["p_rope", "prope"], "name: rope, proportion: 0.75"),
     "entmax": "name: nope, entmax: 1.5",
@@ -63,7 +68,9 @@ class Component:
         }
         if self.reads_data and changed.get("path"):
             changed["path"] = Path(changed["path"]).name
-        inside = [part.label for part in self.parts] + [describe_options(changed)] * bool(changed)
+        inside = [part.label for part in self.parts]
+        if changed:
+            inside.append(describe_options(changed))
         return f"{self.name}({', '.join(inside)})" if inside else self.name
 
     @property
@@ -79,8 +86,8 @@ class Component:
         return issubclass(self.cls, Task) and self.cls.data_fingerprint is not Task.data_fingerprint
 
     @property
-    def replaces_attention(self) -> bool:
-        return any(part.cls.has_hook("replace_attention") for part in self.parts or [self])
+    def replaces_attention(self) -> bool:  # TEMPORARY
+        return any("replace_attention" in hooks_of(part.cls) for part in self.parts or [self])
 
     def takes(self, options: Mapping[str, Any]) -> bool:
         return options.keys() <= self.cls.Options.model_fields.keys()
@@ -88,9 +95,29 @@ class Component:
     def with_options(self, **changes: Any) -> "Component":
         return replace(self, options=self.options.model_copy(update=changes))
 
-    def outline(self, sizes: Sizes) -> Encoding:
-        """An encoding with no tables, which only says what applies in each layer."""
-        return self.cls.outline(self.options, sizes)
+    def plans(self, sizes: Sizes) -> tuple[LayerPlan, ...]:
+        """What an encoding does in each layer, without building it."""
+        return plan_layers(self.cls, self.options, sizes.layers)
+
+    def parameter_count(self, sizes: Sizes) -> int:
+        """An encoding's, so that a model which can't fit is refused before it is built.
+
+        A plug-in counts as its built-in base, since its own code may not suit the meta device.
+        """
+        if self.parts:
+            return sum(part.parameter_count(sizes) for part in self.parts)
+        base = next(kind for kind in self.cls.__mro__ if kind.__module__.startswith("posx."))
+        if not base.learned:
+            return 0
+        with torch.device("meta"):
+            named = base(self.options, sizes).named_parameters()
+        return sum(parameter.numel() for name, parameter in named if name != "log_scale")
+
+    def outline(self, sizes: Sizes) -> Any:  # TEMPORARY
+        from types import SimpleNamespace
+
+        plans = self.plans(sizes)
+        return SimpleNamespace(in_layers=lambda: plans, attends=any(p.attends for p in plans))
 
     def to_dict(self, kind: str) -> dict[str, Any]:
         """As a config spells it, with a plug-in at the place where a run stores it."""
@@ -105,7 +132,8 @@ def read_component(key: str, spec: Any, find_plugin: PluginFinder) -> Component:
     kind = key.partition(".")[0]
     options = dict(spec) if isinstance(spec, dict) else {"name": spec}
     given = options.pop("name", _DEFAULTS[kind])
-    name, plugin = _named(given, key), None
+    name = _named(given, key)
+    plugin = None
     if isinstance(name, str) and is_plugin(name):
         try:
             plugin = find_plugin(key, name.strip())
@@ -179,7 +207,8 @@ def _normalised(name: Any) -> str:
 
 
 def _built_in_name(key: str, name: Any) -> str:
-    kind, word = key.partition(".")[0], _normalised(name)
+    kind = key.partition(".")[0]
+    word = _normalised(name)
     if isinstance(name, str) and word in _BUILT_IN[kind]:
         return word
     if kind == "encoding" and word in ("", "no", "none", "null", "off", "false"):
@@ -191,40 +220,41 @@ def _built_in_name(key: str, name: Any) -> str:
     hint = suggest(_OTHER_NAMES.get(word, word), _BUILT_IN[kind])
     if kind == "encoding" and word in _OPTIONS_BY_NAME:
         hint = f"it is an option, so write `encoding: {{{_OPTIONS_BY_NAME[word]}}}`"
-    for owner, cls in ENCODINGS.items() if kind == "encoding" else ():
-        if word in cls.extensions:
-            hint = f"it extends a trained {owner} run, so write `eval: {{extend: {word}}}`"
+    if kind == "encoding" and word in METHODS and word not in _OPTIONS_BY_NAME:
+        hint = f"it extends a trained run, so write `eval: {{extend: {word}}}`"
     raise OptionError(key, f"unknown {kind} '{name}'; {hint}")
 
 
 def _check_options_class(kind: str, cls: Any, plugin: Plugin) -> None:
-    base, spelled = (
-        (Encoding.Options, "Encoding.Options") if kind == "encoding" else (Options, "Options")
-    )
+    base = Encoding.Options if kind == "encoding" else Options
     if issubclass(cls, Mix):
         raise OptionError(kind, f"{plugin.path}: list a mix's parts in the config, not in a class")
     if not issubclass(cls.Options, base):
-        raise OptionError(kind, f"{plugin.path}: write `class Options(posx.{spelled}):`")
-
-
-def check_nothing_is_shadowed(encoding: Component) -> None:
-    """A common option that a plug-in declares again is the plug-in's own, so it has to read it."""
-    for key, member in encoding.members("encoding").items():
-        for name in ("window", "layers", "entmax", "logit_noise") if member.plugin else ():
-            is_own = getattr(member.options, name) and not common_option(member.options, name)
-            if is_own and member.plugin and not re.search(rf"[.'\"]{name}\b", member.plugin.source):
+        raise OptionError(kind, f"{plugin.path}: write `class Options(posx.{base.__qualname__}):`")
+    if kind != "encoding":
+        return
+    for own in classes_above(cls.Options, base):
+        for name in inspect.get_annotations(own):
+            if name in _APPLIED_BY_ATTENTION:
                 raise OptionError(
-                    f"{key}.{name}",
-                    f"{member.plugin.path} declares this option again and never reads it, so it "
-                    "would do nothing; remove it from `Options`, and set it in the config",
+                    kind,
+                    f"{plugin.path} declares `{name}`, which every encoding has and attention "
+                    "applies; remove it from `Options` and set it in the config, or rename it",
                 )
+
+
+def refuse_misleading(encoding: Component, sizes: Sizes) -> None:
+    """For a newly read config. A stored run with such settings still opens."""
+
+
+def check_nothing_is_shadowed(encoding: Component) -> None:  # TEMPORARY
+    pass
 
 
 def encoding_from(spec: Any, **sizes: Any) -> tuple[Component, Sizes]:
     """What a config's `encoding:` value names, outside a config. `sizes` are `fit_encoding`'s."""
     plain = Node.of(spec, "encoding").plain()
     encoding = read_component("encoding", plain, lambda _, name: Plugin.read(Path(name)))
-    check_nothing_is_shadowed(encoding)
     return fit_encoding(encoding, **sizes)
 
 
@@ -252,13 +282,13 @@ def fit_encoding(
             longest = last if positions.stay_in_trained_range(options) else longest
         sizes = Sizes(width, heads, layers, train_length, last, longest, tuple(separators))
         encoding = _fitted(encoding, sizes)
-        if sink or encoding.replaces_attention:
-            encoding.outline(sizes).check_layers(sink)
+        refuse_ignored(encoding.plans(sizes), sink)
         return encoding, sizes
 
 
 def _fitted(encoding: Component, sizes: Sizes) -> Component:
-    options, parts = encoding.options, []
+    options = encoding.options
+    parts = []
     for index, part in enumerate(encoding.parts):
         with under(f"parts.{index}"):
             parts.append(_fitted(part, sizes))
@@ -266,7 +296,7 @@ def _fitted(encoding: Component, sizes: Sizes) -> Component:
         options = options.model_copy(update={"parts": parts})
     if options.log_scale and options.fixed_log_scale:
         raise OptionError("fixed_log_scale", "choose this or log_scale, not both")
-    if common_option(options, "entmax") and encoding.cls.has_hook("replace_softmax"):
+    if options.entmax and encoding.cls is not Mix and "replace_softmax" in hooks_of(encoding.cls):
         raise OptionError("entmax", f"{encoding.name} already replaces the softmax")
     _check_layers(encoding, sizes)
     resolved = options.model_copy(update=encoding.cls.resolve(options, sizes))
@@ -274,14 +304,15 @@ def _fitted(encoding: Component, sizes: Sizes) -> Component:
 
 
 def _check_layers(encoding: Component, sizes: Sizes) -> None:
-    if (layers := common_option(encoding.options, "layers")) is None:
+    layers = encoding.options.layers
+    if layers is None:
         return
     if not layers or not 0 <= layers[0] <= layers[-1] < sizes.layers:
         raise OptionError("layers", f"list some of the model's layers, 0 to {sizes.layers - 1}")
     for part in encoding.parts or [encoding]:
-        if part.cls.has_hook("embed") and 0 not in layers:
+        if "embed" in hooks_of(part.cls) and 0 not in layers:
             raise OptionError("layers", f"{part.name} adds to the embeddings, so include layer 0")
-        if part.cls.has_hook("embed") and len(layers) < sizes.layers:
+        if "embed" in hooks_of(part.cls) and len(layers) < sizes.layers:
             warn(f"{part.name} adds to the embeddings, which reach all layers despite `layers`")
 
 

@@ -4,11 +4,8 @@ Shapes: B examples, H heads, T tokens, Q queries, K keys, D model width, d head 
 `B|1` is a dimension that may be broadcast.
 """
 
-import inspect
-from collections.abc import Iterator
-from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -16,17 +13,18 @@ from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
 from posx import limits, options
-from posx.errors import InputError, OptionError
+from posx.errors import InputError
 
-# The hooks that no fused kernel can stand in for.
-REWRITING_HOOKS = ("replace_product", "adjust_logits", "replace_softmax")
+if TYPE_CHECKING:
+    from posx.encodings.plan import LayerPlan
+
+EMBEDDING_HOOKS = ("embed", "embed_tokens")
+REWRITING_HOOKS = ("replace_product", "adjust_logits", "replace_softmax")  # no kernel has these
 WEIGHT_HOOKS = ("score", "value", *REWRITING_HOOKS)
 LAYER_HOOKS = (
     *("before_sublayer", "query_key", "prepare", *WEIGHT_HOOKS),
     *("replace_attention", "advance_state", "adjust_output"),
 )
-# A hook that another stands in for by default.
-_IMPLIED_BY = {"embed": "embed_tokens", "replace_attention": "advance_state"}
 
 State = tuple[Tensor, ...]  # of a recurrent layer, each with the batch first
 
@@ -82,11 +80,9 @@ class Block:
     @property
     def tokens_back(self) -> Tensor:
         """[Q, K]: like `distance`, but by token order, and negative for a later key."""
-        order = torch.arange(self.keys.start, self.keys.stop, device=self.q.device)
-        return (
-            torch.arange(self.queries.start, self.queries.stop, device=order.device)[:, None]
-            - order
-        )
+        queries = torch.arange(self.queries.start, self.queries.stop, device=self.q.device)
+        keys = torch.arange(self.keys.start, self.keys.stop, device=self.q.device)
+        return queries[:, None] - keys
 
     def part(self, queries: slice, keys: slice) -> "Block":
         """The block of these tokens, which are counted from the start of the sequence."""
@@ -100,14 +96,6 @@ class Block:
         return replace(self, q=q, k=self.k[:, :, own], v=v, queries=queries, keys=keys)
 
 
-@dataclass(frozen=True)
-class Extension:
-    """How a trained encoding is stretched, and to which length. It never follows the input."""
-
-    method: str
-    length: int
-
-
 def _read_layers(given: Any) -> Any:
     listed = [given] if isinstance(given, int) else given
     whole = isinstance(listed, list) and all(isinstance(layer, int) for layer in listed)
@@ -115,7 +103,9 @@ def _read_layers(given: Any) -> Any:
 
 
 def _read_entmax(given: Any) -> Any:
-    return (1.5 if given else None) if isinstance(given, bool) else given
+    if isinstance(given, bool):
+        return 1.5 if given else None
+    return given
 
 
 class Encoding(nn.Module):
@@ -128,7 +118,6 @@ class Encoding(nn.Module):
         random_offset: int | None = Field(None, ge=2, le=limits.LENGTH)
         randomized: int | None = Field(None, ge=2, le=limits.LENGTH)
         fixed_log_scale: float | None = Field(None, gt=0, le=1000)
-        # Read these four with `common_option`.
         window: int | None = Field(None, ge=1, le=limits.LENGTH)
         layers: Annotated[list[int] | None, BeforeValidator(_read_layers)] = None
         entmax: Annotated[Literal[1.5] | None, BeforeValidator(_read_entmax)] = None  # type: ignore[valid-type]
@@ -141,42 +130,25 @@ class Encoding(nn.Module):
     shift_exception: str = ""  # why a relative encoding still notices a shift
     paper: ClassVar[str] = ""
     note: ClassVar[str] = ""  # printed under tables that show its plain scores
-    extensions: tuple[str, ...] = ()
     revision: ClassVar[int] = 1  # raise it when the same options would train differently
 
-    # What makes it fast.
+    # What makes it fast. A claim lapses where a subclass or a mixin changes the hooks behind it.
     distance_only: bool = False  # `score` depends on nothing but layer, head and distance
     constant_past: int | None = None  # `score` and `value` treat all keys this far back alike
     cache_lookback: int | None = 0  # tokens that hooks read before a query's keys; None for all
     turns_keys_once: bool = True  # `query_key` goes by each token alone, alike in every head
 
-    test_length: int  # only in a test-time method
+    # Only for a test-time method, whose hooks take the place of a trained encoding's.
+    test_length: int
+    trained_length: int  # the longest that the model was trained at, in any stage
+    attention_window: int | None = None  # narrows the window of each layer
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        # A parent's claims and shortcuts were about the parent's hooks.
-        if "score" in vars(cls) and "distance_only" not in vars(cls):
-            cls.distance_only = False
-        for hook, shortcut in (("score", "sparse_score"), ("replace_product", "far_product")):
-            if _changes_before_claiming(cls, {hook}, shortcut):
-                setattr(cls, shortcut, getattr(Encoding, shortcut))
-        if _changes_before_claiming(cls, {"query_key"}, "turns_keys_once"):
-            cls.turns_keys_once = False
-        reading = {"embed", "embed_tokens", *LAYER_HOOKS} - {"advance_state"}
-        if vars(cls).get("distance_only"):
-            reading.remove("score")
-        if _changes_before_claiming(cls, reading, "cache_lookback"):
-            cls.cache_lookback = None
+    plans: "tuple[LayerPlan, ...]" = ()  # kept here by `layer_plans`
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__()
-        self.attention_window: int | None = common_option(options, "window")
-        self.only_in_layers: list[int] | None = common_option(options, "layers")
-        self.uses_entmax = bool(common_option(options, "entmax"))
-        self.logit_noise_std: float = common_option(options, "logit_noise") or 0
         self.options = options
         self.sizes = sizes
-        self.extension: Extension | None = None
         self.log_scale: nn.Parameter | None = None
         if options.log_scale:
             # Start as plain attention for a query half way along a training example.
@@ -192,35 +164,14 @@ class Encoding(nn.Module):
         return {}
 
     @classmethod
-    def applicable_extensions(cls, options: Any) -> tuple[str, ...]:
-        """Those of its `extensions` that change anything under these options."""
-        return cls.extensions
+    def applies_to(cls, trained: "type[Encoding]", options: Any) -> bool:
+        """Whether this test-time method suits an encoding of its base class, with these options."""
+        return True
 
     @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        """So that a model which can't fit is refused before it is built.
-
-        A plug-in counts as its built-in base, since its own code may not suit the meta device.
-        """
-        base = next(kind for kind in cls.__mro__ if kind.__module__.startswith("posx.encodings."))
-        if not base.learned:  # type: ignore[attr-defined]
-            return 0
-        with torch.device("meta"):
-            named = base(options, sizes).named_parameters()
-        return sum(parameter.numel() for name, parameter in named if name != "log_scale")
-
-    @classmethod
-    def outline(cls, options: Any, sizes: Sizes) -> "Encoding":
-        """A stand-in with no tables of its own, which only says what applies in each layer."""
-        empty = cls.__new__(cls)
-        Encoding.__init__(empty, options, sizes)
-        return empty
-
-    @classmethod
-    def has_hook(cls, hook: str) -> bool:
-        if getattr(cls, hook) is not getattr(Encoding, hook):
-            return True
-        return hook in _IMPLIED_BY and cls.has_hook(_IMPLIED_BY[hook])
+    def is_sparse(cls, options: Any) -> bool:
+        """Whether its `sparse_score`, if it has one, holds under these options."""
+        return True
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         """x [B, T, D] and positions [T] or [B, T] -> [B, T, D], once, before the first layer."""
@@ -285,99 +236,90 @@ class Encoding(nn.Module):
         """Where `replace_product` is q.k up to some distance: that, and the q and k past it."""
         return None
 
-    def overrides(self, hook: str) -> bool:
-        return self.has_hook(hook)
+    def extended(self, method: "str | type[Encoding]", length: int, **options: Any) -> "Encoding":
+        """A copy under a test-time method, for inputs of up to `length` tokens."""
+        from posx.encodings.methods import apply_method  # methods are subclasses of this class
 
-    def in_layers(self) -> Iterator["Encoding"]:
-        return map(self.at_layer, range(self.sizes.layers))
-
-    @property
-    def attends(self) -> bool:
-        """Whether any layer keeps attention itself."""
-        return not all(own.overrides("replace_attention") for own in self.in_layers())
-
-    def check_layers(self, sink: bool = False) -> None:
-        """Raises OptionError for anything that a layer would have to ignore."""
-        for layer, own in enumerate(self.in_layers()):
-            if own.overrides("replace_attention"):
-                settings = {
-                    "window": own.attention_window,
-                    "log-length scale": own.log_scale is not None,
-                    "entmax": own.uses_entmax,
-                    "logit_noise": own.logit_noise_std,
-                    **{f"`{hook}` hook": own.overrides(hook) for hook in WEIGHT_HOOKS},
-                }
-                if unused := [name for name, is_set in settings.items() if is_set]:
-                    problem = f"attention is replaced in layer {layer}, so it has no {unused[0]}"
-                    raise OptionError("", f"{problem}; keep that to other layers with `layers`")
-            elif sink and own.overrides("replace_softmax"):
-                raise OptionError("", f"the softmax is replaced in layer {layer}, so drop the sink")
-        if sink and not self.attends:
-            raise OptionError("", "no layer has a softmax, so drop the sink")
-
-    def at_layer(self, layer: int) -> "Encoding":
-        """What attention uses in this layer, so that each layer keeps its own fast path."""
-        if self.only_in_layers is None or layer in self.only_in_layers:
-            return self
-        return Encoding(NO_OPTIONS, self.sizes)
-
-    def extended(self, method: str, length: int) -> "Encoding":
-        """A copy that is stretched to `length` by one of its `extensions`."""
-        if method not in self.extensions:
-            raise InputError(f"{type(self).__name__} has no extension '{method}'")
-        # Itself, and any encoding that it wraps.
-        parts = [p for p in self.modules() if isinstance(p, Encoding) and method in p.extensions]
-        stretched, twins = copy_as(self, {part: part.class_under(method) for part in parts})
-        for twin in twins:
-            twin.extension = Extension(method, length)
-        return stretched
-
-    def class_under(self, method: str) -> "type[Encoding]":
-        """For an extension that needs other hooks."""
-        return type(self)
+        return apply_method(self, method, length, options)
 
     def load_parent_state(self, state: dict[str, Tensor]) -> None:
         """Train on from a run of this encoding. Raises RuntimeError if its tensors don't fit."""
-        own = self.state_dict()
+        state = dict(state)
         # A log-length scale can be added or dropped, and a fixed one keeps its own value.
-        fresh = {key for key, p in self.named_parameters() if not p.requires_grad}
-        scales = {key for key in own.keys() ^ state.keys() if key.endswith("log_scale")}
-        kept = {key: own[key] for key in (scales | fresh) & own.keys() if key.endswith("log_scale")}
-        self.load_state_dict({**{k: v for k, v in state.items() if k not in scales}, **kept})
+        for key in state.keys() - self.state_dict().keys():
+            if key.endswith("log_scale"):
+                del state[key]
+        for key, own in self.named_parameters():
+            if key.endswith("log_scale") and (key not in state or not own.requires_grad):
+                state[key] = own
+        self.load_state_dict(state)
 
+    # TEMPORARY-BEGIN
+    extensions: tuple[str, ...] = ()
 
-def _changes_before_claiming(cls: type, hooks: set[str], claim: str) -> bool:
-    """Whether a hook is newer than the claim, which was then about other code."""
-    for kind in cls.__mro__:
-        if claim in vars(kind):
-            return False
-        if hooks & vars(kind).keys():
-            return True
-    return False
+    @classmethod
+    def applicable_extensions(cls, options: Any) -> tuple[str, ...]:
+        from posx.encodings.methods import built_in_methods
 
+        return tuple(name for name in built_in_methods(cls, options, 1) if name != "window")
 
-def copy_as(
-    encoding: Encoding, classes: dict[Encoding, type[Encoding]]
-) -> tuple[Encoding, list[Encoding]]:
-    """A deep copy in which these parts have these classes, and the copies of those parts."""
-    twins = [kind.__new__(kind) for kind in classes.values()]
-    copies: dict[int, Any] = dict(zip(map(id, classes), twins, strict=True))
-    for part, twin in zip(classes, twins, strict=True):
-        vars(twin).update(deepcopy(vars(part), copies))
-    return deepcopy(encoding, copies), twins
+    @classmethod
+    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
+        from importlib import import_module
+
+        component = import_module("posx.config.components").Component("", cls, options)
+        return component.parameter_count(sizes)
+
+    @classmethod
+    def has_hook(cls, hook: str) -> bool:
+        return hook in hooks_of(cls)
+
+    def in_layers(self) -> Any:
+        from posx.encodings.plan import layer_plans
+
+        return layer_plans(self)
+
+    def at_layer(self, layer: int) -> Any:
+        return self.in_layers()[layer]
+
+    def overrides(self, hook: str) -> bool:
+        return hook in self.in_layers()[0].hooks
+
+    @property
+    def attends(self) -> bool:
+        return any(plan.attends for plan in self.in_layers())
+
+    @property
+    def only_in_layers(self) -> Any:
+        return self.options.layers
+
+    # TEMPORARY-END
 
 
 NO_OPTIONS = Encoding.Options.model_validate({})
 
 
-def common_option(given: Any, key: str) -> Any:
-    """None if the encoding has an option of its own by this name, as an older plug-in may."""
-    own = (kind for kind in type(given).__mro__ if kind is not Encoding.Options)
-    return (
-        None
-        if any(key in inspect.get_annotations(kind) for kind in own)
-        else getattr(given, key, None)
-    )
+def common_option(given: Any, key: str) -> Any:  # TEMPORARY
+    return getattr(given, key)
+
+
+def classes_above(cls: type, base: type = Encoding) -> list[type]:
+    """Those whose code `cls` adds to that of `base`, mixins included."""
+    return [kind for kind in cls.__mro__ if kind not in base.__mro__]
+
+
+def hooks_of(cls: type, base: type = Encoding) -> set[str]:
+    """The hooks that `cls` changes in `base`."""
+    defined = {name for kind in classes_above(cls, base) for name in vars(kind)}
+    if "embed_tokens" in defined:
+        defined.add("embed")
+    if "advance_state" in defined:
+        defined.add("replace_attention")
+    return defined.intersection([*EMBEDDING_HOOKS, *LAYER_HOOKS])
+
+
+def in_layer(options: Any, layer: int) -> bool:
+    return options.layers is None or layer in options.layers
 
 
 def layer_input(block: Block, reader: str) -> Tensor:
@@ -396,9 +338,9 @@ def block_tokens(block: Block, reader: str) -> Tensor:
 
 def causal_conv(x: Tensor, taps: Tensor, earlier: Tensor | None = None) -> Tensor:
     """Depthwise: x [B, T, C] and taps [n, C], oldest first. `earlier` [B, n - 1, C] precedes x."""
-    count, length = len(taps), x.shape[1]
+    count = len(taps)
     padded = F.pad(x, (0, 0, count - 1, 0)) if earlier is None else torch.cat([earlier, x], dim=1)
     total = x * taps[-1]
     for tap in range(count - 1):
-        total = torch.addcmul(total, padded[:, tap : tap + length], taps[tap])
+        total = torch.addcmul(total, padded[:, tap : tap + x.shape[1]], taps[tap])
     return total

@@ -42,7 +42,8 @@ class Conv(Encoding):
         return self.options.kernel - 1
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
-        earlier, length = self.options.kernel - 1, x.shape[1]
+        earlier = self.options.kernel - 1
+        length = x.shape[1]
         padded = F.pad(x, (0, 0, earlier, 0))
         if torch.is_grad_enabled() or not x.is_cpu or length <= _CPU_PIECE:
             return x + self._convolve(padded)

@@ -36,5 +36,6 @@ class CoPE(Encoding):
         counts = logits.float().sigmoid().flip(-1).cumsum(-1).flip(-1).clamp(max=last)
         below = counts.detach().nan_to_num().long().clamp(max=last - 1)  # NaN, once a run diverges
         by_count = (block.q @ self.table[block.layer].T).float()  # [B, H, Q, positions]
-        ends = by_count.gather(-1, below), by_count.gather(-1, below + 1)
-        return logits + torch.lerp(*ends, counts - below)
+        lower = by_count.gather(-1, below)
+        upper = by_count.gather(-1, below + 1)
+        return logits + torch.lerp(lower, upper, counts - below)

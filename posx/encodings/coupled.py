@@ -6,7 +6,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from posx.encodings.base import Block, Encoding, Sizes, block_tokens
-from posx.encodings.structure import check_separators, coordinates
+from posx.encodings.positions import check_separators, coordinates
 
 _SEGMENTS = 3  # with biases of their own: the query's, and the two before it
 _GAIN = 8  # on the table, so that the biases grow faster than q.k
@@ -43,6 +43,10 @@ class Coupled(Encoding):
         check_separators("coupled", options, sizes, f"{does} the last {options.radius + 1} tokens")
         return {}
 
+    @classmethod
+    def is_sparse(cls, options: Options) -> bool:
+        return options.band
+
     def prepare(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         return coordinates(block_tokens(block, "coupled"), self.sizes.separators)
 
@@ -60,17 +64,17 @@ class Coupled(Encoding):
         bias = self._bias(block, back.clamp(max=_SEGMENTS - 1), aligned, mirrored)
         return bias * (order[:, None] + 2).log() / 3
 
-    def sparse_score(self, block: Block) -> tuple[Tensor, Tensor] | None:
-        if not self.options.band:
-            return None
+    def sparse_score(self, block: Block) -> tuple[Tensor, Tensor]:
         columns, _, previous = block.prepared
-        device, radius = columns.device, self.options.radius
+        device = columns.device
+        radius = self.options.radius
         own = columns[:, block.queries, None, None]
         mirror = previous[:, block.queries, None, None] - own
         # The columns near either centre [B, Q, 1, 2 * far], to be looked up in each segment.
         offsets = torch.arange(-radius, radius + 1, device=device)
         wanted = torch.cat([own + offsets, mirror + offsets], dim=-1)
-        aligned, mirrored = self._entry(wanted - own), self._entry(wanted - mirror)
+        aligned = self._entry(wanted - own)
+        mirrored = self._entry(wanted - mirror)
         repeated = (torch.arange(2 * self.far, device=device) >= self.far) & (aligned < self.far)
 
         first, last = _segment_bounds(columns, block.queries)
@@ -108,7 +112,8 @@ def _segment_bounds(columns: Tensor, queries: slice) -> tuple[Tensor, Tensor]:
     before it. A segment before the start ends before it begins.
     """
     last = torch.arange(queries.start, queries.stop, device=columns.device).expand(len(columns), -1)
-    firsts, lasts = [], []
+    firsts = []
+    lasts = []
     for _ in range(_SEGMENTS):
         first = last.clamp(min=0) - columns.gather(1, last.clamp(min=0))
         firsts.append(first)

@@ -19,7 +19,8 @@ from posx.encodings.base import Block, Encoding, Sizes, State, causal_conv, laye
 from posx.encodings.waves import without_autocast
 
 _EPSILON = 1e-6
-_CPU_CHUNK, _GPU_CHUNK = 16, 64  # a CPU wants little work, and a GPU few steps
+_CPU_CHUNK = 16  # a CPU wants little work
+_GPU_CHUNK = 64  # and a GPU few steps
 _CPU_TOKENS = 4096  # at a time, over all examples, so that the work fits the processor's cache
 
 # The step b, from a sigmoid. At 2 a token reflects the memory, which is how it can count parity.
@@ -46,11 +47,12 @@ class GatedDelta(Encoding):
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
-        layers = range(sizes.layers) if self.only_in_layers is None else self.only_in_layers
+        layers = options.layers or range(sizes.layers)
         self.mixers = nn.ModuleDict({str(layer): _Mixer(options, sizes) for layer in layers})
 
     def advance_state(self, block: Block, state: State | None) -> tuple[Tensor, State]:
-        mixer, x = self.mixers[str(block.layer)], layer_input(block, "gated_delta")
+        mixer = self.mixers[str(block.layer)]
+        x = layer_input(block, "gated_delta")
         span = max(4, _CPU_TOKENS // len(x) // _CPU_CHUNK) * _CPU_CHUNK
         if not x.is_cpu or x.shape[1] <= span:
             return mixer(block.q, block.k, block.v, x, state)
@@ -69,7 +71,9 @@ class _Mixer(nn.Module):
     def __init__(self, options: GatedDelta.Options, sizes: Sizes) -> None:
         super().__init__()
         self.options = options
-        width, heads, bound = sizes.width, sizes.heads, options.kernel**-0.5
+        width = sizes.width
+        heads = sizes.heads
+        bound = options.kernel**-0.5
         self.taps = nn.Parameter(torch.empty(options.kernel, 3 * width).uniform_(-bound, bound))
         self.step = nn.Linear(width, heads, bias=False)
         self.gate = nn.Linear(width, width, bias=False)
@@ -105,7 +109,8 @@ class _Mixer(nn.Module):
         if self.options.decay:
             log_a = -self.log_rate.exp() * F.softplus(self.decay(x).to(exact) + self.decay_bias)
         with without_autocast(x):
-            q, k = _unit(q) * width**-0.5, _unit(k)
+            q = _unit(q) * width**-0.5
+            k = _unit(k)
             out, memory = chunked_delta_rule(q, k, v, log_a.mT, b.mT, memory)
 
         gate = F.silu(self.gate(x)).unflatten(-1, (heads, width)).transpose(1, 2)
@@ -151,10 +156,12 @@ def chunked_delta_rule(
     to_writes = torch.linalg.solve_triangular(
         k @ keys * between * b, identity * b, upper=False, unitriangular=True
     )
-    weights, keys_at_end = q @ keys * between, keys * between[:, :, -1:]
+    weights = q @ keys * between
+    keys_at_end = keys * between[:, :, -1:]
     chunks = q * since_start, k * since_start, v, to_writes, weights, keys_at_end
 
-    memory, outputs = memory.flatten(0, 1), []
+    memory = memory.flatten(0, 1)
+    outputs = []
     for q, k, v, to_write, weight, key_at_end, kept in zip(
         *chunks, since_start[:, :, -1:], strict=True
     ):

@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.func import debug_unwrap
 
-from posx.encodings.base import Encoding, Extension, Sizes
+from posx.encodings.base import Encoding, Sizes
 from posx.encodings.positions import stay_in_trained_range
 
 
@@ -21,7 +22,6 @@ class Learned(Encoding):
     learned = True
     paper = "Gehring et al. 2017, arXiv:1705.03122"
     note = "positions past the trained table get untrained rows"
-    extensions = ("clamp", "interpolate")
     cache_lookback = 0
 
     seed: Tensor
@@ -34,10 +34,6 @@ class Learned(Encoding):
             rows if rows.is_meta else self._initial_rows(torch.arange(len(rows)))
         )
 
-    @classmethod
-    def applicable_extensions(cls, options: Options) -> tuple[str, ...]:
-        return () if stay_in_trained_range(options) else cls.extensions
-
     def load_parent_state(self, state: dict[str, Tensor]) -> None:
         """At a greater length the table grows, by the untrained rows that scoring gave it."""
         self.seed.copy_(state["seed"])
@@ -46,26 +42,18 @@ class Learned(Encoding):
         super().load_parent_state({**state, "table": rows})
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
-        if self.extension:
-            return x + self._extended_rows(positions, self.extension)
-        rows, last = self._rows(positions), self.sizes.max_position
+        return x + self.vectors(positions)
+
+    def vectors(self, positions: Tensor) -> Tensor:
+        """[...] -> [..., D]"""
+        rows = self._rows(positions)
+        last = self.sizes.max_position
         # Looking at the positions is free on the CPU, but would make the host wait for a GPU.
         # Unwrapped, they are those of all the runs in a stack.
         if positions.is_cpu and not is_compiling() and debug_unwrap(positions).max() <= last:
-            return x + rows
+            return rows
         untrained = self._initial_rows(positions).to(rows.dtype)
-        return x + torch.where(positions[..., None] > last, untrained, rows)
-
-    def _extended_rows(self, positions: Tensor, extension: Extension) -> Tensor:
-        last = self._last_trained_row()
-        if extension.method == "clamp":
-            return self._rows(positions.minimum(last))
-        # As many tokens go unread at the end of a long example as at the end of a short one.
-        last_read = extension.length - 1 - (self.sizes.max_position - last)
-        places = (positions * (last / last_read.maximum(last).clamp(min=1))).minimum(last)
-        below = places.long()
-        share = (places - below)[..., None].to(self.table.dtype)
-        return torch.lerp(self._rows(below), self._rows(below + 1), share)
+        return torch.where(positions[..., None] > last, untrained, rows)
 
     def _last_trained_row(self) -> Tensor:
         """[]. A row after the last scored token gets no gradient, and so stays as it was drawn."""
@@ -83,6 +71,30 @@ class Learned(Encoding):
         bits = _hash32(_hash32(positions[..., None] ^ self.seed) ^ _hash32(dimensions + 1))
         uniform = ((bits >> 9) + 0.5) / 2**22 - 1  # strictly inside (-1, 1) in float32
         return self.options.init_std * math.sqrt(2) * torch.erfinv(uniform)
+
+
+class Clamp(Learned):
+    """A test-time method: repeats the last trained row."""
+
+    @classmethod
+    def applies_to(cls, trained: type[Encoding], options: Any) -> bool:
+        return not stay_in_trained_range(options)
+
+    def vectors(self, positions: Tensor) -> Tensor:
+        return self._rows(positions.minimum(self._last_trained_row()))
+
+
+class Interpolate(Clamp):
+    """A test-time method: stretches the trained rows over the test length."""
+
+    def vectors(self, positions: Tensor) -> Tensor:
+        last = self._last_trained_row()
+        # As many tokens go unread at the end of a long example as at the end of a short one.
+        last_read = self.test_length - 1 - (self.sizes.max_position - last)
+        places = (positions * (last / last_read.maximum(last).clamp(min=1))).minimum(last)
+        below = places.long()
+        share = (places - below)[..., None].to(self.table.dtype)
+        return torch.lerp(self._rows(below), self._rows(below + 1), share)
 
 
 def _hash32(x: Tensor) -> Tensor:

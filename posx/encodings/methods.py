@@ -1,31 +1,44 @@
-"""Test-time methods: classes whose hooks take the place of a trained encoding's."""
+"""Test-time methods: classes whose hooks take the place of a trained encoding's.
 
-from collections.abc import Callable
-from copy import copy
-from functools import cache, partial
+A method is written for the built-in encoding that it subclasses, or for any. Its `super()` reaches
+the trained encoding's own code, and `self.options` has that encoding's options beside its own.
+"""
+
+import inspect
+from collections.abc import Mapping
+from copy import deepcopy
+from functools import cache
+from numbers import Integral
 from typing import Any
 
-from torch import Tensor
+from pydantic import ValidationError
 
 from posx.encodings import ENCODINGS
-from posx.encodings.base import NO_OPTIONS, Encoding, copy_as
+from posx.encodings.base import Encoding, classes_above
+from posx.encodings.learned import Clamp, Interpolate
+from posx.encodings.mix import Mix
+from posx.encodings.plan import LayerPlan, attends, combine, layer_plans, plan_layers, plan_of_hooks
+from posx.encodings.rope_methods import NTK, Linear, ReRoPE, YaRN
+from posx.errors import InputError, OptionError, suggest
 
-WINDOW = "window"  # the extension that every encoding has
+
+class Window(Encoding):
+    """Hides the keys that are further back than any in training."""
+
+    @property
+    def attention_window(self) -> int:  # type: ignore[override]
+        return self.trained_length
 
 
-def extend(encoding: Encoding, method: str | type[Encoding], length: int, trained: int) -> Encoding:
-    """The encoding at a test length, after training at `trained`. It is itself left as it was."""
-    if isinstance(method, str):
-        if method == WINDOW and method not in encoding.extensions:
-            return _InEveryLayer(encoding, partial(_narrowed, trained))
-        return encoding.extended(method, length)
-    if (target := target_of(method)) is Encoding:
-        return _InEveryLayer(encoding, partial(_under_method, method, length))
-    parts = [part for part in encoding.modules() if isinstance(part, target)]
-    changed, twins = copy_as(encoding, {part: combined(method, type(part)) for part in parts})
-    for part, twin in zip(parts, twins, strict=True):
-        _hand_over(part, twin, method, length)
-    return changed
+METHODS: dict[str, type[Encoding]] = {
+    "linear": Linear,
+    "ntk": NTK,
+    "yarn": YaRN,
+    "rerope": ReRoPE,
+    "clamp": Clamp,
+    "interpolate": Interpolate,
+    "window": Window,
+}
 
 
 def target_of(method: type[Encoding]) -> type[Encoding]:
@@ -34,61 +47,121 @@ def target_of(method: type[Encoding]) -> type[Encoding]:
     return next((base for base in method.__mro__ if base in built_in), Encoding)
 
 
-def combined(method: Any, trained: Any) -> Any:
-    """A class with the method's hooks, whose `super()` reaches the trained encoding's."""
-    return method if issubclass(method, trained) else _joined(method, trained)
+def option_names(method: type[Encoding]) -> list[str]:
+    """Those that the method declares itself."""
+    own = classes_above(method.Options, target_of(method).Options)
+    declared = {name for kind in own for name in inspect.get_annotations(kind)}
+    return [name for name in method.Options.model_fields if name in declared]
+
+
+def read_options(method: type[Encoding], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The method's own options, checked and with their defaults. Raises OptionError."""
+    names = option_names(method)
+    for key in given:
+        if key not in names:
+            raise OptionError(key, f"unknown option; {suggest(key, names)}")
+    try:
+        options = method.Options.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise OptionError(".".join(map(str, first["loc"][:1])), first["msg"]) from error
+    return {name: getattr(options, name) for name in names}
+
+
+def applies(method: type[Encoding], cls: type[Encoding], options: Any, layers: int) -> bool:
+    """Whether the method would change an encoding of this class, or any part of such a mix."""
+    if method.attention_window is not None and not attends(plan_layers(cls, options, layers)):
+        return False
+    parts = [part.cls for part in options.parts] if issubclass(cls, Mix) else []
+    return any(_suits(method, kind, options) for kind in (cls, *parts))
+
+
+def built_in_methods(cls: type[Encoding], options: Any, layers: int) -> list[str]:
+    """The names of those that apply."""
+    return [name for name, method in METHODS.items() if applies(method, cls, options, layers)]
+
+
+def apply_method(
+    encoding: Encoding,
+    method: str | type[Encoding],
+    length: int,
+    options: Mapping[str, Any] | None = None,
+    trained_length: int | None = None,
+) -> Encoding:
+    """A copy of the encoding under the method, for a test of this length."""
+    name = method if isinstance(method, str) else method.__name__
+    if isinstance(method, str):
+        if method not in METHODS:
+            raise InputError(f"unknown method '{name}'; {suggest(name, METHODS)}")
+        method = METHODS[method]
+    if not isinstance(length, Integral) or length < 1:
+        raise InputError(f"length: expected a whole number of at least 1, not {length!r}")
+    if not applies(method, type(encoding), encoding.options, encoding.sizes.layers):
+        raise InputError(f"{name} does not apply to this {type(encoding).__name__}")
+    if method is not Window and any(hasattr(part, "test_length") for part in encoding.modules()):
+        raise InputError(f"this encoding is under a method already; apply {name} to the plain one")
+    own_options = read_options(method, options or {})
+
+    copy = deepcopy(encoding)
+    if target_of(method) is Encoding:
+        # It also reaches the layers in which the encoding does nothing.
+        changed = {copy, *(plan.encoding for plan in layer_plans(copy))}
+    else:
+        changed = {part for part in copy.modules() if _suits(method, type(part), copy.options)}
+    before = {part: layer_plans(part) for part in copy.modules() if part in changed}
+    for part in changed:
+        _hand_over(part, method, own_options)
+        part.trained_length = trained_length or encoding.sizes.train_length
+        # A window may go over the method that a run was trained under, which keeps its length.
+        vars(part).setdefault("test_length", length)
+    for part, plans in before.items():
+        part.plans = tuple(
+            _under(method, plan) if plan.encoding in changed else plan for plan in plans
+        )
+    if copy not in changed:  # a mix, whose plans follow from its parts'
+        copy.plans = ()
+    layer_plans(copy)
+    return copy
+
+
+def _suits(method: type[Encoding], kind: Any, options: Any) -> bool:
+    """`options` are the whole encoding's, since the parts of a mix share their positions."""
+    return issubclass(kind, target_of(method)) and method.applies_to(kind, options)
+
+
+def _hand_over(trained: Encoding, method: type[Encoding], options: dict[str, Any]) -> None:
+    for name in options:
+        if hasattr(trained.options, name):
+            raise InputError(
+                f"{method.__name__} and {type(trained).__name__} both have an option `{name}`; "
+                "rename one"
+            )
+    trained.__class__ = _joined(method, type(trained))
+    trained.options = trained.options.model_copy(update=options)
+
+
+def _under(method: type[Encoding], plan: LayerPlan) -> LayerPlan:
+    encoding = plan.encoding
+    own = plan_of_hooks(method, target_of(method), encoding.options, plan.layer, encoding)
+    return combine([plan, own], encoding).narrowed(encoding.attention_window)
 
 
 @cache
 def _joined(method: Any, trained: Any) -> Any:
-    return type(method.__name__, (method, trained), {})
+    """A class with the method's hooks, whose `super()` reaches the trained encoding's."""
+    if issubclass(trained, method):
+        return trained
+    return method if issubclass(method, trained) else type(method.__name__, (method, trained), {})
 
 
-def _under_method(method: type[Encoding], length: int, trained: Encoding) -> Encoding:
-    """It shares the trained parameters."""
-    kind = combined(method, type(trained))
-    twin = kind.__new__(kind)
-    vars(twin).update(vars(trained))
-    _hand_over(trained, twin, method, length)
-    return twin
+# TEMPORARY-BEGIN
+WINDOW = "window"
 
 
-def _hand_over(trained: Encoding, twin: Encoding, method: type[Encoding], length: int) -> None:
-    """The twin keeps only those claims of speed that the method's hooks leave true."""
-    own = method.__mro__[: method.__mro__.index(target_of(method))]
-    defined = {name for kind in own for name in vars(kind)}
-    if defined & {"score", "value"}:
-        by_distance = trained.distance_only or not trained.overrides("score")
-        twin.distance_only, twin.constant_past = method.distance_only and by_distance, None
-    vars(twin).update(
-        cache_lookback=None if method.cache_lookback != 0 else trained.cache_lookback,
-        turns_keys_once=method.turns_keys_once and trained.turns_keys_once,
-        test_length=length,
-    )
+def extend(encoding: Encoding, method: Any, length: int, trained: int) -> Encoding:
+    return apply_method(encoding, method, length, trained_length=trained)
 
 
-def _narrowed(window: int, trained: Encoding) -> Encoding:
-    twin = copy(trained)
-    twin.attention_window = min(window, trained.attention_window or window)
-    return twin
-
-
-class _InEveryLayer(Encoding):
-    """A change that also reaches the layers in which the encoding does nothing."""
-
-    def __init__(self, trained: Encoding, change: Callable[[Encoding], Encoding]) -> None:
-        super().__init__(NO_OPTIONS, trained.sizes)
-        self.trained, self.change = trained, change
-        self.cache_lookback = change(trained).cache_lookback
-
-    def overrides(self, hook: str) -> bool:
-        return self.change(self.trained).overrides(hook)
-
-    def embed(self, x: Tensor, positions: Tensor) -> Tensor:
-        return self.change(self.trained).embed(x, positions)
-
-    def embed_tokens(self, x: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
-        return self.change(self.trained).embed_tokens(x, positions, tokens)
-
-    def at_layer(self, layer: int) -> Encoding:
-        return self.change(self.trained.at_layer(layer))
+ENCODINGS["rope"].extensions = ("linear", "ntk", "yarn", "rerope")
+ENCODINGS["learned"].extensions = ("clamp", "interpolate")
+# TEMPORARY-END

@@ -39,7 +39,9 @@ class PaTH(Encoding):
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
-        layers, width, rank = sizes.layers, sizes.width, options.rank
+        layers = sizes.layers
+        width = sizes.width
+        rank = options.rank
         self.down = nn.Parameter(torch.randn(layers, width, rank) * width**-0.5)
         self.up = nn.Parameter(torch.randn(layers, rank, width) * rank**-0.5)
         self.taps = nn.Parameter(torch.randn(layers, _TAPS, width) * _TAPS**-0.5)  # oldest first
@@ -57,7 +59,8 @@ class PaTH(Encoding):
                 upper=True,
                 unitriangular=True,
             )
-            on_keys, on_queries = (k @ w.mT).triu(1) @ triangle, (w @ q.mT).triu()
+            on_keys = (k @ w.mT).triu(1) @ triangle
+            on_queries = (w @ q.mT).triu()
             return _Chunks(
                 (k @ q.mT - on_keys @ on_queries).mT,
                 q - (triangle @ on_queries).mT @ w,
@@ -66,7 +69,9 @@ class PaTH(Encoding):
             )
 
     def replace_product(self, block: Block) -> Tensor:
-        chunks, size, rows = block.prepared, block.prepared.q.shape[3], []
+        chunks = block.prepared
+        size = chunks.q.shape[3]
+        rows = []
         first = block.keys.start // size
         for index in range(block.queries.start // size, -(-block.queries.stop // size)):
             own = slice(
@@ -103,10 +108,12 @@ def _in_chunks(x: Tensor) -> Tensor:
 def _onward(across: Tensor) -> Tensor:
     """[B, H, N, d, d]: for each chunk, the product of all later ones, in log2(N) rounds."""
     last = _identity(across.shape[-1], across).expand_as(across[:, :, :1])
-    products, span = torch.cat([across[:, :, 1:], last], dim=2), 1
+    products = torch.cat([across[:, :, 1:], last], dim=2)
+    span = 1
     while span < products.shape[2]:
         longer = products[:, :, :-span] @ products[:, :, span:]
-        products, span = torch.cat([longer, products[:, :, -span:]], dim=2), 2 * span
+        products = torch.cat([longer, products[:, :, -span:]], dim=2)
+        span *= 2
     return products
 
 

@@ -28,14 +28,14 @@ class PoPE(Encoding):
 
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
         rates = frequencies(2 * self.sizes.head_width, self.options.base, block.q.device)
-        turns = (angles(block.positions[:, None], rates) % math.tau).float()  # [B|1, 1, T, d]
+        angle = (angles(block.positions[:, None], rates) % math.tau).float()  # [B|1, 1, T, d]
         delta = self.delta[block.layer].clamp(-math.tau, 0)
         # Attention divides by the square root of the width that it gets, which is now 2d.
-        q = _polar(block.q, turns[:, :, block.queries]) * math.sqrt(2)
-        return q, _polar(block.k, turns + delta)
+        q = _polar(block.q, angle[:, :, block.queries]) * math.sqrt(2)
+        return q, _polar(block.k, angle + delta)
 
 
-def _polar(x: Tensor, turns: Tensor) -> Tensor:
+def _polar(x: Tensor, angle: Tensor) -> Tensor:
     """[B, H, T, d] -> [B, H, T, 2d]"""
     lengths = F.softplus(x.float())
-    return torch.cat([lengths * turns.cos(), lengths * turns.sin()], dim=-1).to(x.dtype)
+    return torch.cat([lengths * angle.cos(), lengths * angle.sin()], dim=-1).to(x.dtype)

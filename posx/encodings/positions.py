@@ -1,12 +1,16 @@
-"""Position ids other than 0..T-1: the options `randomized` and `random_offset`."""
+"""Position ids other than 0..T-1: the options `randomized` and `random_offset`, and coordinates."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from posx import limits
-from posx.errors import InputError, OptionError
+from posx.encodings.base import Sizes
+from posx.errors import InputError, OptionError, warn
 
 OPTIONS = ("random_offset", "randomized")
 
@@ -50,3 +54,33 @@ def require_none_drawn(options: Any, training: bool) -> None:
     if are_drawn(options, training):
         name = "randomized" if options.randomized else "random_offset"
         raise InputError(f"{name} stands for random position ids: draw them, and pass positions=")
+
+
+def coordinates(tokens: Tensor, separators: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """tokens [B, T] -> each one's column, its segment, and the previous segment's last column.
+
+    All three are [B, T] and causal. The first token starts segment 0, and each later separator
+    starts the next one:
+
+        tokens    BOS  7  5  +  6  8  SEP  3
+        column     0   1  2  0  1  2   0   1
+        segment    0   0  0  1  1  1   2   2
+        previous   0   0  0  2  2  2   2   2
+    """
+    order = torch.arange(tokens.shape[-1], device=tokens.device)
+    starts = torch.zeros_like(tokens, dtype=torch.bool)
+    for separator in separators:
+        starts = starts | (tokens == separator)
+    starts = starts & (order > 0)
+    first = (order * starts).cummax(-1).values
+    column = order - first
+    return column, starts.cumsum(-1), column.gather(-1, (first - 1).clamp(min=0))
+
+
+def check_separators(name: str, options: Any, sizes: Sizes, otherwise: str) -> None:
+    """For an encoding that reads only the coordinates. `otherwise` is what it does with none."""
+    for key in OPTIONS:
+        if getattr(options, key):
+            raise OptionError(key, f"{name} counts from separators, and reads no position ids")
+    if not sizes.separators:
+        warn(f"{name} is given no separators, so the input is one segment and it {otherwise}")

@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor
 
 from posx.encodings.base import Block, Encoding, Sizes, block_tokens
-from posx.encodings.structure import check_separators, coordinates
+from posx.encodings.positions import check_separators, coordinates
 from posx.encodings.waves import angles, frequencies
 from posx.errors import OptionError
 
@@ -38,11 +38,14 @@ class RoPE2D(Encoding):
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
         column, segment, _ = coordinates(block_tokens(block, "rope_2d"), self.sizes.separators)
         rates = frequencies(self.sizes.head_width // 2, self.options.base, block.q.device)
-        turns = torch.cat([angles(column, rates), angles(segment, rates)], dim=-1)[:, None]
-        cos, sin = turns.cos().float(), turns.sin().float()  # [B, 1, T, d/2]
+        angle = torch.cat([angles(column, rates), angles(segment, rates)], dim=-1)[:, None]
+        cos = angle.cos().float()  # [B, 1, T, d/2]
+        sin = angle.sin().float()
         return _rotate(block.q, cos, sin, block.queries), _rotate(block.k, cos, sin, block.keys)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, tokens: slice) -> Tensor:
-    (first, second), cos, sin = x.chunk(2, dim=-1), cos[:, :, tokens], sin[:, :, tokens]
+    first, second = x.chunk(2, dim=-1)
+    cos = cos[:, :, tokens]
+    sin = sin[:, :, tokens]
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(x.dtype)

@@ -27,8 +27,7 @@ class Shaw(Encoding):
 
     def __init__(self, options: Any, sizes: Sizes) -> None:
         super().__init__(options, sizes)
-        if type(self).score is Shaw.score and type(self).value is Shaw.value:
-            self.constant_past = options.clip
+        self.constant_past = options.clip
         shape = (sizes.layers, options.clip + 1, sizes.head_width)
         self.key_table = nn.Parameter(options.init_std * torch.randn(shape))
         self.value_table = nn.Parameter(torch.zeros(shape))
@@ -52,7 +51,8 @@ class Shaw(Encoding):
         return _widened(by_distance).gather(-1, self._rows(block))
 
     def value(self, block: Block, weights: Tensor) -> Tensor:
-        weights, table = _widened(weights), self.value_table[block.layer]
+        weights = _widened(weights)
+        table = self.value_table[block.layer]
         by_distance = weights.new_zeros(*weights.shape[:-1], self.options.clip + 1)
         by_distance = by_distance.scatter_add(-1, self._rows(block), weights)
         return by_distance.to(table.dtype) @ table

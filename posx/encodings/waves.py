@@ -24,5 +24,5 @@ def angles(positions: Tensor, rates: Tensor) -> Tensor:
 
 def sinusoids(positions: Tensor, width: int, base: float) -> Tensor:
     """[...] -> [..., width] in float32: sines in the even dimensions, cosines in the odd."""
-    turns = angles(positions, frequencies(width, base, positions.device))
-    return torch.stack([turns.sin(), turns.cos()], dim=-1).flatten(-2)[..., :width].float()
+    angle = angles(positions, frequencies(width, base, positions.device))
+    return torch.stack([angle.sin(), angle.cos()], dim=-1).flatten(-2)[..., :width].float()

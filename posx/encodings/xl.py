@@ -36,9 +36,11 @@ class TransformerXL(Encoding):
         waves = block.prepared.to(block.q.dtype)  # [B|1, 1, T, D]
         scale = self.sizes.head_width**-0.5
         on_waves = (block.q + self.v[block.layer]) @ self.w[block.layer] * scale  # [B, H, Q, D]
-        on_sin, on_cos = on_waves[..., 0::2], on_waves[..., 1::2]
-        sin, cos = waves[:, :, block.queries, 0::2], waves[:, :, block.queries, 1::2]
+        on_sin = on_waves[..., 0::2]
+        on_cos = on_waves[..., 1::2]
+        sin = waves[:, :, block.queries, 0::2]
+        cos = waves[:, :, block.queries, 1::2]
         # Expanding sin(i - j) and cos(i - j) leaves a dot product with the key's own sinusoid.
-        turned = torch.stack([on_cos * sin - on_sin * cos, on_sin * sin + on_cos * cos], dim=-1)
-        by_position = turned.flatten(-2) @ waves[:, :, block.keys].mT
+        rotated = torch.stack([on_cos * sin - on_sin * cos, on_sin * sin + on_cos * cos], dim=-1)
+        by_position = rotated.flatten(-2) @ waves[:, :, block.keys].mT
         return by_position + (self.u[block.layer] * scale) @ block.k.mT

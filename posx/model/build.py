@@ -9,6 +9,7 @@ from torch import Tensor
 from posx.config.components import Component
 from posx.config.resolve import Config
 from posx.encodings.base import Encoding, Sizes
+from posx.encodings.plan import layer_plans
 from posx.model.transformer import Transformer
 from posx.tasks.streams import derive_seed
 
@@ -32,7 +33,9 @@ def seeded(*name: object, device: torch.device | None = None) -> Iterator[None]:
 
 def new_encoding(component: Component, sizes: Sizes, seed: int) -> Encoding:
     with seeded("encoding", seed):
-        return component.cls(component.options, sizes)
+        encoding = component.cls(component.options, sizes)
+    layer_plans(encoding)  # here, since torch.compile can't trace the planning
+    return encoding
 
 
 def new_model(config: Config) -> Transformer:

@@ -23,12 +23,14 @@ def predict(model: Model, config: Config, typed: str, count: int | None) -> dict
     if not (symbols := task.read_typed(typed)):
         raise InputError("the input is empty; `posx sample` shows what examples look like")
     prompt, usual = task.as_prompt(symbols)
-    count, options = usual if count is None else count, config.encoding.options
+    count = usual if count is None else count
+    options = config.encoding.options
     if not 0 < count <= config.longest_input + 1 - len(prompt):
         raise InputError(
             f"ask for 1 token or more, and at most {config.longest_input:,} with the input"
         )
-    length, positions = len(prompt) + count - 1, None
+    length = len(prompt) + count - 1
+    positions = None
     if are_drawn(options, training=False):
         positions = torch.from_numpy(draw(options, length, Stream("predict")))
     with devices.pinned():
@@ -50,7 +52,8 @@ def decode_greedily(
     model: Model, prompt: list[int], count: int, positions: Tensor | None = None
 ) -> tuple[list[int], list[float]]:
     """The next tokens, and the probability of each. `positions` [1, T] covers them too."""
-    device, cache = next(model.parameters()).device, Cache()
+    device = next(model.parameters()).device
+    cache = Cache()
     new = first = torch.tensor([prompt], device=device)
     steps: list[tuple[Tensor, Tensor]] = []
     seen = 0

@@ -1,7 +1,6 @@
 """A plain pre-norm transformer. It names no encoding."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import cast
 
 import torch
@@ -10,18 +9,22 @@ from torch import Tensor, nn
 
 from posx.config.sections import ModelSettings
 from posx.encodings.base import Encoding
+from posx.encodings.plan import LayerPlan, layer_plans
 from posx.model.attention.cache import Cache, NewTokens
-from posx.model.attention.layer import Attention, Canon, embedded, tail
+from posx.model.attention.layer import Canon, Heads
+from posx.model.attention.steps import attend_heads, before_sublayer, embedded, tail
 
 
-class Layer(Attention):
+class Layer(Heads):
     """Attention and a feed-forward network, each on a normalised input."""
 
-    def __init__(self, settings: ModelSettings, encoding: Encoding, layer: int) -> None:
-        width, hidden = settings.width, settings.ff_ratio * settings.width
+    def __init__(self, settings: ModelSettings, plan: LayerPlan) -> None:
+        super().__init__()
+        width = settings.width
+        hidden = settings.ff_ratio * width
         options = settings.model_dump(include={"qk_norm", "canon", "gate", "sink"})
-        super().__init__(width, settings.heads, encoding, layer=layer, **options)
-        del self.encoding  # the model stores it once, and a test-time method replaces it there
+        self._add_parameters(width, settings.heads, settings.heads, plan, **options)
+        self.layer = plan.layer
         self.attention_norm = nn.LayerNorm(width, bias=False)
         self.feed_forward_norm = nn.LayerNorm(width, bias=False)
         self.up = nn.Linear(width, hidden, bias=False)
@@ -30,38 +33,47 @@ class Layer(Attention):
 
     def project(self, x: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """[B, T, D] -> q, k and v [B, H, T, d], and the normalised input."""
-        return self._split_heads(self.attention_norm(x), encoding.at_layer(self.layer), NewTokens())
+        plan = layer_plans(encoding)[self.layer]
+        return self._split_heads(self.attention_norm(x), plan, NewTokens())
 
     def attention(
-        self, own: Encoding, new: NewTokens, block_size: int | None
+        self, plan: LayerPlan, new: NewTokens, block_size: int | None
     ) -> Callable[..., Tensor]:
         """What `forward` calls on q, k and v. `posx show` passes others in its place."""
-        return partial(self._attend, own, new, block_size=block_size)
 
-    def forward(  # type: ignore[override]
+        def attend(q: Tensor, k: Tensor, v: Tensor, *, inputs: Tensor, **_: Tensor) -> Tensor:
+            return attend_heads(
+                q, k, v, plan, new, self, inputs=inputs, sink=self.sink, block_size=block_size
+            )
+
+        return attend
+
+    def forward(
         self,
         x: Tensor,
         attention: Callable[..., Tensor],
-        own: Encoding,
+        plan: LayerPlan,
         new: NewTokens,
         last: int | None,
         embeddings: Tensor | None,
     ) -> Tensor:
         """[B, T, D] -> [B, last, D]. `embeddings` [vocab, D] says that x is just rows of those."""
-        mixes_tokens = self.canon is not None or own.overrides("before_sublayer")
-        queries = None if mixes_tokens or own.overrides("replace_attention") else last
+        mixes_tokens = self.canon is not None or "before_sublayer" in plan.hooks
+        queries = None if mixes_tokens or not plan.attends else last
         if embeddings is None or mixes_tokens:
-            q, k, v, inputs = self._split_heads(self.attention_norm(x), own, new, queries)
+            q, k, v, inputs = self._split_heads(self.attention_norm(x), plan, new, queries)
         else:
             # The same numbers, worked out once for each symbol and not for each token.
-            tokens, symbols = cast(Tensor, new.tokens), self.attention_norm(embeddings)
+            tokens = cast(Tensor, new.tokens)
+            symbols = self.attention_norm(embeddings)
             inputs = F.embedding(tokens, symbols)
             q, k, v = self._as_heads(
                 F.embedding(tail(tokens, queries), self.query(symbols)),
                 F.embedding(tokens, self.key(symbols)),
                 F.embedding(tokens, self.value(symbols)),
             )
-        mixed = self._mix(q, k, v, inputs, attention, new)
+        mixed = attention(q, k, v, inputs=inputs, tokens=new.tokens, sink=self.sink)
+        mixed = self._join_heads(mixed, inputs)
         del q, k, v, inputs  # which are most of a long example's memory
         if not mixes_tokens:
             # As a matrix of tokens, which spares each linear layer two reshapes each way.
@@ -69,7 +81,7 @@ class Layer(Attention):
             flat = flat + self.down(self.up(self.feed_forward_norm(flat)).relu_())
             return flat.view(len(x), -1, x.shape[-1])
         x = x + self.output(mixed)
-        hidden = self._before_sublayer(self.feed_forward_norm(x), own, new, "feed_forward")
+        hidden = before_sublayer(self.feed_forward_norm(x), plan, new, self, "feed_forward")
         if self.ff_canon is None:
             hidden = self.up(hidden)
         else:
@@ -82,7 +94,9 @@ class Transformer(nn.Module):
         super().__init__()
         self.encoding = encoding
         self.embedding = nn.Embedding(vocab_size, settings.width)
-        layers = nn.ModuleList(Layer(settings, encoding, n) for n in range(settings.layers))
+        layers = nn.ModuleList(
+            Layer(settings, plan) for plan in layer_plans(encoding)[: settings.layers]
+        )
         self.layers = cast(Sequence[Layer], layers)
         self.final_norm = nn.LayerNorm(settings.width, bias=False)
         self.head = nn.Linear(settings.width, vocab_size, bias=False)
@@ -107,14 +121,15 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """tokens [B, T] -> logits [B, T, vocab], or [B, last, vocab] for only the last tokens."""
         new = NewTokens(positions, tokens, cache=cache)
-        x, embeddings = embedded(self.encoding, self.embedding(tokens), new, self), None
+        plans = layer_plans(self.encoding)
+        x = embedded(self.encoding, self.embedding(tokens), new, self)
+        embeddings = None
         few_symbols = tokens.is_cpu and tokens.numel() > 2 * self.embedding.num_embeddings
-        if few_symbols and not self.encoding.overrides("embed"):
+        if few_symbols and "embed" not in plans[0].hooks:
             embeddings = self.embedding.weight
-        for index, layer in enumerate(self.layers):
-            own = self.encoding.at_layer(index)
-            attention = layer.attention(own, new, block_size)
+        for index, (layer, plan) in enumerate(zip(self.layers, plans, strict=True)):
+            attention = layer.attention(plan, new, block_size)
             # Nothing reads the final layer's output at earlier tokens.
             needed = last if index == len(self.layers) - 1 else None
-            x = layer(x, attention, own, new, needed, None if index else embeddings)
+            x = layer(x, attention, plan, new, needed, None if index else embeddings)
         return self.head(self.final_norm(x))

@@ -6,8 +6,7 @@ from typing import Any
 
 from posx.config.identity import ScoreRequest
 from posx.config.run_config import Config
-from posx.encodings.base import WEIGHT_HOOKS, Encoding
-from posx.model.attention.reference import rewrites_attention
+from posx.encodings.plan import LayerPlan
 from posx.tasks.base import UNSCORED
 from posx.tasks.streams import Stream
 from posx.training.scoring import rounds
@@ -38,21 +37,17 @@ def example_operations(config: Config, request: ScoreRequest) -> float:
     length = request.length
     queries = [length] * (model.layers - 1) + [_scored_tail(config, request)]
     total: float = queries[-1] * config.build_task().vocab_size
-    for own, count in zip(_layers(config), queries, strict=True):
-        mean_keys = _keys_read(own, length - count / 2)
+    for plan, count in zip(config.encoding.plans(config.sizes), queries, strict=True):
+        mean_keys = _keys_read(plan, length - count / 2)
         total += 2 * length * model.width
         total += count * ((2 + model.gate + 2 * model.ff_ratio) * model.width + 2 * mean_keys)
     return 2 * model.width * total
 
 
-def _layers(config: Config) -> list[Encoding]:
-    return list(config.encoding.outline(config.sizes).in_layers())
-
-
-def _keys_read(own: Encoding, at_most: float) -> float:
+def _keys_read(plan: LayerPlan, at_most: float) -> float:
     """By each query. A recurrent state costs about as much as one chunk of keys."""
-    few = own.overrides("replace_attention") or own.overrides("sparse_score")
-    return min(at_most, own.attention_window or at_most, _FEW_KEYS if few else at_most)
+    few = not plan.attends or plan.path == "sparse"
+    return min(at_most, plan.window or at_most, _FEW_KEYS if few else at_most)
 
 
 def _scored_tail(config: Config, request: ScoreRequest) -> int:
@@ -110,9 +105,9 @@ def training_bytes(config: Config, stacked: bool = False) -> dict[str, int]:
     copies = 11 if train.average else 8
     embeddings = 2 * vocab * model.width
     steps = _FLOAT * tokens * model.layers * model.width * (12 + 2 * model.ff_ratio)
-    layers = _layers(config)
-    rewritten = any(rewrites_attention(own) or own.logit_noise_std for own in layers)
-    if stacked or rewritten or any(own.overrides(hook) for own in layers for hook in WEIGHT_HOOKS):
+    layers = config.encoding.plans(config.sizes)
+    rewritten = any(plan.rewrites or plan.logit_noise for plan in layers)
+    if stacked or rewritten or any(plan.attends and plan.path != "plain" for plan in layers):
         # The backward pass keeps every block's bias, and for a trained bias its weights too.
         trained = stacked or any(part.cls.learned for part in (encoding, *encoding.parts))
         copies_of_weights = 8 if rewritten else 2 if trained else 0

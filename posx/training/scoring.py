@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from posx.config.identity import ScoreRequest
 from posx.config.run_config import Config
 from posx.encodings.base import Encoding
-from posx.encodings.methods import extend
+from posx.encodings.methods import apply_method
 from posx.errors import PosxError
 from posx.model.attention.context import attention_context
 from posx.model.build import seeded
@@ -235,9 +235,9 @@ def with_method(model: Model, config: Config, method: str, length: int) -> nn.Mo
     how = plugin.load(Encoding) if plugin else method
     if isinstance(model, PretrainedModel):
         own = own_encoding(model, trained, config.sizes.separators)
-        return WithEncoding(model, extend(own, how, length, trained))
+        return WithEncoding(model, apply_method(own, how, length, trained_length=trained))
     changed = deepcopy(model)
-    changed.encoding = extend(changed.encoding, how, length, trained)
+    changed.encoding = apply_method(changed.encoding, how, length, trained_length=trained)
     return changed
 
 

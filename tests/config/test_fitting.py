@@ -4,17 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from posx.config.components import encoding_from
 from posx.errors import InputError
 from posx.model.build import new_model
 from posx.study import load_study
 from tests.helpers import tiny
 
-NARROW = """import posx
-class Narrow(posx.RoPE):
-    class Options(posx.RoPE.Options):
-        window: int | None = 8
-"""
 RECURRENT = """import posx
 class Mean(posx.Encoding):
     def replace_attention(self, block):
@@ -36,18 +30,6 @@ def test_the_parameter_count_is_that_of_the_model(option):
     config = cell(f"model.{option}=true", "model.ff_ratio=3", encoding="t5")
     assert config.parameter_count == sum(p.numel() for p in new_model(config).parameters())
     assert config.name != cell("model.ff_ratio=3", encoding="t5").name
-
-
-def test_a_common_option_that_is_declared_again_must_be_read():
-    Path("narrow.py").write_text(NARROW)
-    for read in (
-        lambda: cell(encoding="narrow.py"),
-        lambda: encoding_from("narrow.py", width=8, heads=2, layers=1, train_length=8),
-    ):
-        with pytest.raises(InputError, match=r"encoding\.window: .* would do nothing"):
-            read()
-    Path("narrow.py").write_text(f"{NARROW}    def size(self): return self.options.window\n")
-    assert cell(encoding="narrow.py").encoding.options.window == 8
 
 
 def test_what_a_replaced_attention_would_ignore_is_refused_or_left_out():

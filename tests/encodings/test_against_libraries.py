@@ -19,11 +19,11 @@ LENGTH = 200
 
 def bias_of(encoding, inputs=None):
     x = torch.zeros(1, encoding.sizes.heads, LENGTH, encoding.sizes.head_width)
-    return encoding.score(open_block(x, x, encoding, inputs=inputs))[0].tril()
+    return encoding.score(open_block(x, x, encoding.plans[0], inputs=inputs))[0].tril()
 
 
 def rotated(encoding, q, k):
-    block = open_block(q, k, encoding)
+    block = open_block(q, k, encoding.plans[0])
     return torch.stack([block.q, block.k])
 
 

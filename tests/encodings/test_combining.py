@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import posx
-from posx.encodings.methods import extend
 from posx.model.attention import fast_paths
+from posx.model.attention.reference import attend_plainly, open_block
 from posx.study import load_study
 from tests.helpers import close, documented, encoding_of, tiny, write_config
 
@@ -88,27 +88,76 @@ def test_each_layer_keeps_its_own_fast_path_and_a_window_reads_only_its_keys(mon
     assert sum(pairs) <= 4096 * 80
 
 
-def test_an_older_plugins_own_window_and_layers_stay_its_own():
+def test_a_plugin_that_declares_a_common_option_again_is_refused():
     Path("old.py").write_text(
         "import posx\n"
         "class Old(posx.Encoding):\n"
         "    class Options(posx.Encoding.Options):\n"
         "        window: int = 2\n"
-        "        layers: str = 'odd'\n"
-        "    def score(self, block):\n"
-        "        return block.distance * 0.0 * self.options.window * len(self.options.layers)\n"
     )
-    q, k, v = torch.randn(3, 1, 2, 9, 8)
-    close(posx.attend(q, k, v, encoding_of("old.py")), posx.attend(q, k, v, encoding_of("nope")))
+    with pytest.raises(posx.PosxError, match="declares `window`"):
+        encoding_of("old.py")
 
 
-def test_a_subclass_does_not_inherit_a_claim_about_a_score_that_it_replaced(cli):
-    Path("sub.py").write_text(
-        "import posx\n"
-        "class Sub(posx.ALiBi):\n"
-        "    def score(self, block): return super().score(block) * block.q[..., :1].sigmoid()\n"
-    )
-    cli("check", "sub.py", *SMALL)
+BY_CONTENT = (
+    "    def score(self, block): return super().score(block) * block.q[..., :1].sigmoid()\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("base", "source"),
+    [
+        ("alibi", f"class E(posx.ALiBi):\n{BY_CONTENT}"),
+        ("alibi", f"class Mixin:\n{BY_CONTENT}class E(Mixin, posx.ALiBi): pass"),
+        (
+            "alibi",
+            f"class A(posx.ALiBi):\n{BY_CONTENT}class B(posx.ALiBi): distance_only = True\n"
+            "class E(B, A): pass",
+        ),
+        (
+            "shaw",
+            "class Mixin:\n"
+            "    def score(self, block): return super().score(block) - block.distance / 9\n"
+            "class E(Mixin, posx.Shaw): pass",
+        ),
+        (
+            "coupled",
+            "class Mixin:\n    def score(self, block): pass\nclass E(Mixin, posx.Coupled): pass",
+        ),
+    ],
+)
+@torch.no_grad()
+def test_a_claim_holds_only_for_the_code_that_made_it(base, source):
+    Path("sub.py").write_text(f"import posx\n{source}\n")
+    encoding = encoding_of("sub.py")
+    q, k, v = torch.randn(3, 1, 2, 200, 8)
+    tokens = torch.randint(9, (1, 200))
+    (plan, _) = encoding.plans
+    expected = attend_plainly(open_block(q, k, plan, tokens=tokens), v, plan)
+    close(posx.attend(q, k, v, encoding, tokens=tokens), expected, 1e-4)
+    assert encoding_of(base).plans[0].path != plan.path == "blocks"
+
+
+@torch.no_grad()
+def test_a_method_has_options_beside_the_encodings():
+    class Slower(posx.RoPE):
+        class Options(posx.Options):
+            by: float = 1
+
+        def rates_and_gain(self, device):
+            rates, gain = super().rates_and_gain(device)
+            return rates / self.options.by, gain
+
+    rope = encoding_of({"name": "rope", "base": 50})
+    q, k, v = torch.randn(3, 1, 2, 40, 8)
+    slower = rope.extended(Slower, 40, by=4)
+    close(posx.attend(q, k, v, slower), posx.attend(q, k, v, rope.extended("linear", 128)))
+    with pytest.raises(posx.PosxError, match="bye: unknown option; did you mean 'by'"):
+        rope.extended(Slower, 40, bye=4)
+    with pytest.raises(posx.PosxError, match="under a method already"):
+        slower.extended("yarn", 64)
+    with pytest.raises(posx.PosxError, match="yarn does not apply to this ALiBi"):
+        encoding_of("alibi").extended("yarn", 64)
 
 
 def test_a_class_stands_for_its_file_and_one_with_none_gets_advice(monkeypatch):
@@ -127,7 +176,7 @@ def test_a_class_stands_for_its_file_and_one_with_none_gets_advice(monkeypatch):
 def test_the_window_extension_is_a_mask_in_every_layer(spec):
     encoding, (q, k, v) = encoding_of(spec, train_length=10), torch.randn(3, 1, 2, 40, 8)
     for layer in (0, 1):
-        ours = posx.attend(q, k, v, extend(encoding, "window", 40, 10), layer)[:, :, -1:]
+        ours = posx.attend(q, k, v, encoding.extended("window", 40), layer)[:, :, -1:]
         close(ours, posx.attend(q[:, :, -1:], k[:, :, -10:], v[:, :, -10:], encoding, layer), 1e-4)
 
 
@@ -152,7 +201,7 @@ def test_a_method_for_any_encoding_builds_on_the_trained_hooks_in_workers_too():
             return super().score(block) * block.key_positions.ge(0) * 2
 
     (q, k, v), t5 = torch.randn(3, 1, 2, 40, 8), encoding_of("t5")
-    ours = posx.attend(q, k, v, extend(t5, Steeper, 40, 32))
+    ours = posx.attend(q, k, v, t5.extended(Steeper, 40))
     t5.table *= 2
     close(ours, posx.attend(q, k, v, t5))
     Path("cold.py").write_text(

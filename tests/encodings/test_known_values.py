@@ -14,7 +14,7 @@ from tests.helpers import close, encoding_of
 
 def rotate(encoding, vector, position, dtype=torch.float32):
     x = torch.tensor(vector, dtype=dtype).view(1, 1, 1, -1)
-    return open_block(x, x, encoding, positions=torch.tensor([position])).q.flatten()
+    return open_block(x, x, encoding.plans[0], positions=torch.tensor([position])).q.flatten()
 
 
 def vector_at(encoding, position, dtype=torch.float32):
@@ -72,7 +72,7 @@ def test_yarn_scales_logits_once_and_ramps_frequencies():
     rope = encoding_of("rope", width=16, heads=1, train_length=64)
     x, cpu = torch.randn(1, 1, 5, 16), torch.device("cpu")
     plain, yarn, unstretched = (
-        logits_of(open_block(x, x, encoding), encoding)[0, 0]
+        logits_of(open_block(x, x, encoding.plans[0]), encoding.plans[0])[0, 0]
         for encoding in (rope, rope.extended("yarn", 256), rope.extended("yarn", 64))
     )
     close(yarn.diagonal() / plain.diagonal(), [1.296477] * 5)
@@ -95,7 +95,9 @@ def test_alibi_bias_is_unscaled_and_favours_near_keys():
 def test_alibi_subtracts_integers_first():
     alibi = encoding_of("alibi", width=16, heads=8).bfloat16()
     x = torch.zeros(1, 8, 1024, 2, dtype=torch.bfloat16)
-    close(alibi.score(open_block(x[:, :, -1:], x, alibi))[0, 0, 0, -4:], [-1.5, -1, -0.5, 0])
+    close(
+        alibi.score(open_block(x[:, :, -1:], x, alibi.plans[0]))[0, 0, 0, -4:], [-1.5, -1, -0.5, 0]
+    )
 
 
 def test_t5_buckets():
@@ -130,14 +132,14 @@ def test_shaw_clips_distances_and_adds_values():
     shaw.key_table.data = torch.tensor([0.0, 1, 2]).view(1, 3, 1)
     shaw.value_table.data = torch.tensor([30.0, 20, 10]).view(1, 3, 1)
     zeros = torch.zeros(1, 1, 5, 1)
-    close(shaw.score(open_block(zeros + 1, zeros, shaw))[0, 0, 4], [2, 2, 2, 1, 0])
+    close(shaw.score(open_block(zeros + 1, zeros, shaw.plans[0]))[0, 0, 4], [2, 2, 2, 1, 0])
     close(posx.attend(zeros, zeros, zeros, shaw)[0, 0, 4], [16])
 
 
 def test_odd_widths():
     expected = [0.841471, 0.540302, 0.025116, 0.999685, 0.000631]
     close(vector_at(encoding_of("sinusoidal", width=5, heads=1), 1), expected)
-    with pytest.raises(posx.PosxError, match="turns pairs"):
+    with pytest.raises(posx.PosxError, match="rotates pairs"):
         encoding_of("rope", width=10, heads=2)
 
 
@@ -165,11 +167,11 @@ def test_learned_extensions():
     close(clamped.embed(x, positions)[0, :, 1], [0, 10, 40, 90, 90, 90, 90])
     close(stretched.embed(x, positions)[0, :, 1], [0, 5, 10, 25, 40, 65, 90])
     close(learned.extended("interpolate", 4).embed(x[:, :4], positions[:4])[0], learned.table)
-    assert learned.extension is None
+    assert type(learned) is posx.Learned
 
 
 def test_fox_keeps_its_precision_at_32768_tokens():
     fox, length = encoding_of("fox"), 32_768
     inputs, k = torch.randn(1, length, 16), torch.zeros(1, 2, length, 8)
-    bias = fox.score(open_block(k[:, :, -1:], k, fox, inputs=inputs))[0, :, 0, -3]
+    bias = fox.score(open_block(k[:, :, -1:], k, fox.plans[0], inputs=inputs))[0, :, 0, -3]
     close(bias, torch.sigmoid(fox.gates[0](inputs[0, -2:])).log().sum(0))

@@ -8,8 +8,9 @@ import torch
 import posx
 from posx.encodings.base import Sizes
 from posx.encodings.coupled import Coupled
+from posx.encodings.plan import layer_plans
+from posx.encodings.positions import coordinates
 from posx.encodings.rope_2d import RoPE2D
-from posx.encodings.structure import coordinates
 from posx.errors import InputError, PosxWarning
 from posx.model.attention.reference import open_block
 from posx.model.build import new_model
@@ -110,7 +111,7 @@ def test_a_long_input_never_asks_for_the_dense_bias(monkeypatch):
 def test_sparse_score_names_each_visible_key_once_with_its_bias(radius, share):
     tokens = torch.where(torch.rand(4, 90) < share, 2, 5)
     encoding, (q, k, _) = built(Coupled, radius=radius), random_heads(tokens)
-    block = open_block(q[:, :, 10:], k, encoding, LAYER, tokens=tokens)
+    block = open_block(q[:, :, 10:], k, layer_plans(encoding)[LAYER], tokens=tokens)
     keys, bias = encoding.sparse_score(block)
     assert keys.shape[-1] == 6 * (2 * radius + 1)
     # Weights add up, so a key that is named twice shows.

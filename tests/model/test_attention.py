@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import posx
+from posx.encodings.plan import layer_plans
 from posx.model.attention import fast_paths
 from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_model
@@ -43,28 +44,28 @@ def model_of(encoding, **model):
 )
 def test_each_path_matches_the_reference(path, spec, length, queries, rows):
     whole = encoding_of(spec)
-    encoding = whole.at_layer(1)
+    encoding = layer_plans(whole)[1]
     q, k, v = (torch.randn(2, 2, n, 8, requires_grad=True) for n in (queries, length, length))
     inputs = torch.randn(2, length, 16, requires_grad=True)
     given = {"inputs": inputs, "tokens": torch.randint(9, (2, length))}
     leaves, direction = [q, k, v, inputs, *whole.parameters()], torch.randn_like(q)
 
     def outputs_and_gradients(attend):
-        out = attend(open_block(q, k, encoding, 1, **given), v, encoding)
+        out = attend(open_block(q, k, encoding, **given), v, encoding)
         return out, *torch.autograd.grad(out, leaves, direction, materialize_grads=True)
 
     expected = outputs_and_gradients(attend_plainly)
     for ours, theirs in zip(outputs_and_gradients(partial(path, rows=rows)), expected, strict=True):
         close(ours, theirs, 1e-4)
     with torch.no_grad():
-        close(path(open_block(q, k, encoding, 1, **given), v, encoding, rows), expected[0])
+        close(path(open_block(q, k, encoding, **given), v, encoding, rows), expected[0])
 
 
 @pytest.mark.parametrize("name", ["nope", "alibi", "t5", "hard_alibi", "shaw"])
 @torch.no_grad()
 def test_shortcuts_hold_across_the_kernels_own_tiles(name):
     encoding, (q, k, v) = encoding_of(name), 2 * torch.randn(3, 1, 2, 1300, 8)
-    expected = attend_plainly(open_block(q, k, encoding), v, encoding)
+    expected = attend_plainly(open_block(q, k, encoding.plans[0]), v, encoding.plans[0])
     close(posx.attend(q, k, v, encoding), expected, 1e-4)
     close(posx.attend(q[:, :, -651:], k, v, encoding), expected[:, :, -651:], 1e-4)
 
@@ -176,6 +177,6 @@ def test_a_model_option_adds_the_parameters_that_are_counted_and_trains_them(opt
 def test_far_keys_are_left_out_only_where_no_content_could_bring_them_back(name, strength):
     encoding, (q, k, v) = encoding_of(name, 32, 4), torch.randn(3, 1, 4, 1500, 8)
     q[:, :, -1], k[:, :, 0] = strength, strength  # at 40, the last query wants the first key
-    expected = attend_plainly(open_block(q, k, encoding), v, encoding)
+    expected = attend_plainly(open_block(q, k, encoding.plans[0]), v, encoding.plans[0])
     close(posx.attend(q[:, :, 600:], k, v, encoding), expected[:, :, 600:], 1e-4)
     assert torch.allclose(expected[:, 0, -1], v[:, 0, 0]) == (strength == 40)

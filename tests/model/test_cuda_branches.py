@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import posx
+from posx.encodings.plan import layer_plans
 from posx.model.attention.context import attention_context
-from posx.model.attention.reference import open_block, rewrites_attention
+from posx.model.attention.reference import open_block
 from posx.model.build import seeded
 from posx.store.folders import RunFolder
 from posx.study import load_study
@@ -68,9 +69,8 @@ def test_gradients_and_long_scores_are_the_cpus(name, as_if_on_cuda):
     expected, masks = outcome(), as_if_on_cuda()
     for ours, theirs in zip(outcome(), expected, strict=True):
         close(ours, theirs.double(), 1e-4)
-    own = trainer_of(name).model.encoding.at_layer(1)
-    unfused = ("value", "replace_attention")
-    assert masks or any(map(own.overrides, unfused)) or rewrites_attention(own)
+    own = layer_plans(trainer_of(name).model.encoding)[1]
+    assert masks or "value" in own.hooks or own.rewrites or not own.attends
 
 
 @pytest.mark.parametrize("name", SPECS, ids=str)
@@ -118,7 +118,7 @@ def test_shaws_many_small_weights_are_not_rounded_away(monkeypatch):
     shaw.value_table.fill_(1)
     q, k = torch.zeros(1, 1, 1, 8), torch.zeros(1, 1, 1024, 8)
     weights = torch.full((1, 1, 1, 1024), 1 / 1024, dtype=torch.bfloat16)
-    close(shaw.value(open_block(q, k, shaw), weights), torch.ones(1, 1, 1, 8))
+    close(shaw.value(open_block(q, k, shaw.plans[0]), weights), torch.ones(1, 1, 1, 8))
 
 
 @pytest.mark.parametrize("name", ["rope", "alibi", "t5"])

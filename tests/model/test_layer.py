@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import posx
 from posx.encodings import ENCODINGS
-from posx.encodings.methods import extend
+from posx.encodings.plan import layer_plans
 from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_model
 from posx.study import load_study
@@ -109,7 +109,7 @@ def test_decoding_gives_the_logits_of_one_pass(spec):
 @torch.no_grad()
 def test_decoding_under_an_extension(spec, method):
     model, tokens = model_of(spec, **OPTIONS), torch.randint(8, (2, 40))
-    model.encoding = extend(model.encoding, method, 40, 16)
+    model.encoding = model.encoding.extended(method, 40)
     found = in_chunks(lambda part, cache: model(tokens[:, part], cache=cache), 40, [5, 1, 1])
     close(found, model(tokens), 1e-4)
 
@@ -141,13 +141,13 @@ def test_padding_changes_no_real_token(spec, own_ids):
 @pytest.mark.parametrize("spec", SPECS, ids=str)
 def test_gradients_are_the_reference_attentions(spec):
     layer, (x, tokens) = layer_of(spec, embed_input=False), example()
-    leaves, own = [x.requires_grad_(), *layer.parameters()], layer.encoding.at_layer(0)
+    leaves, own = [x.requires_grad_(), *layer.parameters()], layer_plans(layer.encoding)[0]
     q, k, v = (
         f(x).view(3, 24, -1, 8).transpose(1, 2) for f in (layer.query, layer.key, layer.value)
     )
     k, v = k[:, [0, 0, 1, 1]], v[:, [0, 0, 1, 1]]
     block = open_block(q, k, own, inputs=x, v=v, tokens=tokens)
-    mixed = own.adjust_output(block, attend_plainly(block, v, own))
+    mixed = own.encoding.adjust_output(block, attend_plainly(block, v, own))
     outputs = [
         layer.output(mixed.transpose(1, 2).flatten(2)),
         layer(x, tokens=tokens),
@@ -335,9 +335,11 @@ def test_attend_refuses_what_it_would_get_wrong(spec, message):
 @pytest.mark.parametrize("queries", [700, 300, 1])
 @torch.no_grad()
 def test_rerope_is_fused_and_matches_the_reference(queries, monkeypatch):
-    encoding = extend(posx.build_encoding("rope", 16, 2, 1, 600), "rerope", 700, 600)
+    encoding = posx.build_encoding("rope", 16, 2, 1, 600).extended("rerope", 700)
     q, k, v = torch.randn(3, 2, 2, 700, 8)
-    expected = attend_plainly(open_block(q, k, encoding), v, encoding)[:, :, -queries:]
+    expected = attend_plainly(open_block(q, k, encoding.plans[0]), v, encoding.plans[0])[
+        :, :, -queries:
+    ]
     monkeypatch.setattr(torch, "where", None)  # which only the explicit product calls
     close(posx.attend(q[:, :, -queries:], k, v, encoding), expected, 1e-4)
 

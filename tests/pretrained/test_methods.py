@@ -3,7 +3,6 @@ import torch
 
 from posx.config.plugins import Plugin
 from posx.encodings.base import Encoding
-from posx.encodings.methods import extend
 from posx.errors import InputError
 from posx.model.pretrained.attention import WithEncoding, own_encoding
 from posx.model.pretrained.files import describe
@@ -29,7 +28,7 @@ def opened(folder, dtype=torch.float32):
 
 
 def under(model, method, length=LONG):
-    return WithEncoding(model, extend(own_encoding(model, LENGTH, ()), method, length, LENGTH))
+    return WithEncoding(model, own_encoding(model, LENGTH, ()).extended(method, length))
 
 
 def scaled(**rope):

@@ -147,23 +147,6 @@ def test_released_scores_that_were_wrong_are_scored_again_and_no_others():
     assert rows.exact_chance[28] == pytest.approx(1 / math.factorial(13), rel=1e-9, abs=0)
 
 
-def test_an_extension_reaches_an_encoding_that_a_plugin_wraps():
-    Path("wrapper.py").write_text(
-        "import posx\n"
-        "class Wrapper(posx.Encoding):\n"
-        "    extensions = ('yarn',)\n"
-        "    def __init__(self, options, sizes):\n"
-        "        super().__init__(options, sizes)\n"
-        "        self.rope = posx.build_encoding('rope', 16, 2, 2, sizes.train_length)\n"
-        "    def query_key(self, block): return self.rope.query_key(block)"
-    )
-    wrapped, plain = (
-        posx.evaluate(posx.train(tiny(encoding=name)).path[0], extend="yarn")
-        for name in ("./wrapper.py", "rope")
-    )
-    assert list(wrapped.loss) == list(plain.loss) and wrapped.loss[1] != wrapped.loss[3]
-
-
 @pytest.mark.parametrize(("name", "method"), [("rope", "yarn"), ("learned", "clamp")])
 def test_an_extension_of_randomized_positions_is_said_not_to_apply(cli, name, method):
     cli("train", "--config", write_config(tiny(encoding={"name": name, "randomized": 99})))

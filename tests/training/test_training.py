@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import posx
 from posx import devices
+from posx.encodings.methods import built_in_methods
 from posx.errors import PosxWarning
 from posx.model.build import new_model
 from posx.study import load_study
@@ -265,7 +266,8 @@ def test_a_step_keeps_to_its_device_and_never_reads_from_it(spec):
     tokens, encoding = torch.zeros(1, 70, dtype=torch.long, device=meta), trainer.model.encoding
     with OnOneDevice():
         trainer.advance()
-        for variant in [encoding, *(encoding.extended(how, 70) for how in encoding.extensions)]:
+        methods = built_in_methods(type(encoding), encoding.options, 2)
+        for variant in [encoding, *(encoding.extended(how, 70) for how in methods)]:
             trainer.model.encoding = variant
             with torch.no_grad():
                 assert trainer.model(tokens, last=30, block_size=16).shape == (1, 30, 68)

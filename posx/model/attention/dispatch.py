@@ -1,14 +1,15 @@
-"""Causal attention under any encoding: picks the fastest path that the encoding's claims allow."""
+"""Causal attention under any encoding: takes the planned path wherever a call allows it."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from posx.encodings.base import WEIGHT_HOOKS, Block, Encoding
+from posx.encodings.base import Block, Encoding
+from posx.encodings.plan import LayerPlan, layer_plans
 from posx.encodings.positions import require_none_drawn
 from posx.errors import InputError
 from posx.model.attention import context, fast_paths
-from posx.model.attention.reference import open_block, rewrites_attention
+from posx.model.attention.reference import is_noisy, open_block
 
 # Query-key pairs in one block, over all examples and heads. On a CPU, blocks are sized for the
 # cache. On a GPU, for few launches, and far below the 2^32 pairs past which a bias is misread.
@@ -43,20 +44,17 @@ def attend(
     _check_shapes(q, k, v, positions, inputs, tokens)
     if positions is None:
         require_none_drawn(encoding.options, training=False)
-    own = encoding.at_layer(layer)
-    if own.overrides("replace_attention") and q.shape[2] < k.shape[2]:
+    plan = layer_plans(encoding)[layer]
+    if not plan.attends and q.shape[2] < k.shape[2]:
         raise InputError(f"{type(encoding).__name__} replaces attention, and needs all T queries")
-    block = open_block(q, k, own, layer, positions, inputs, v=v, tokens=tokens)
-    return attend_block(block, own, positions is None, block_size)
+    block = open_block(q, k, plan, positions=positions, inputs=inputs, v=v, tokens=tokens)
+    return attend_block(block, plan, positions is None, block_size)
 
 
-def reads_only_distance(encoding: Encoding) -> bool:
-    """Whether a layer needs nothing of earlier tokens but turned keys, values and positions."""
-    biased = encoding.distance_only or not encoding.overrides("score")
-    others = any(
-        map(encoding.overrides, ("prepare", "value", "replace_attention", "adjust_output"))
-    )
-    return encoding.turns_keys_once and biased and not (others or rewrites_attention(encoding))
+def reads_only_distance(plan: LayerPlan) -> bool:
+    """Whether a layer needs nothing of earlier tokens but rotated keys, values and positions."""
+    simple = plan.path in ("plain", "by_distance") and not is_noisy(plan)
+    return simple and plan.turns_keys_once and plan.hooks.isdisjoint(["prepare", "adjust_output"])
 
 
 def decodes_fused(q: Tensor, sink: Tensor | None) -> bool:
@@ -66,22 +64,22 @@ def decodes_fused(q: Tensor, sink: Tensor | None) -> bool:
 
 
 def attend_block(
-    block: Block, encoding: Encoding, consecutive: bool, block_size: int | None = None
+    block: Block, plan: LayerPlan, consecutive: bool, block_size: int | None = None
 ) -> Tensor:
     """[B, H, Q, d] for a whole sequence's block, whose positions may be known to rise by one."""
     v = block.v
     assert v is not None
-    if decodes_fused(block.q, block.sink) and reads_only_distance(encoding):
-        return fast_paths.for_one_query(block, v, encoding)
+    if decodes_fused(block.q, block.sink) and reads_only_distance(plan):
+        return fast_paths.for_one_query(block, v, plan)
     extra = block.q.shape[-1] - v.shape[-1]
-    if encoding.overrides("replace_attention"):
-        out = encoding.replace_attention(block)
-    elif extra > 0 and not encoding.overrides("value"):  # fused kernels need values as wide as keys
-        out = _by_fastest_path(block, F.pad(v, (0, extra)), encoding, consecutive, block_size)
+    if not plan.attends:
+        out = plan.encoding.replace_attention(block)
+    elif extra > 0 and "value" not in plan.hooks:  # fused kernels need values as wide as keys
+        out = _by_fastest_path(block, F.pad(v, (0, extra)), plan, consecutive, block_size)
         out = out[..., :-extra]
     else:
-        out = _by_fastest_path(block, v, encoding, consecutive, block_size)
-    return encoding.adjust_output(block, out)
+        out = _by_fastest_path(block, v, plan, consecutive, block_size)
+    return plan.encoding.adjust_output(block, out)
 
 
 def _check_shapes(
@@ -109,59 +107,49 @@ def _check_shapes(
 
 
 def _by_fastest_path(
-    block: Block, v: Tensor, encoding: Encoding, consecutive: bool, block_size: int | None
+    block: Block, v: Tensor, plan: LayerPlan, consecutive: bool, block_size: int | None
 ) -> Tensor:
-    q, (batch, heads, length, head_width) = block.q, block.k.shape
-    rewritten = rewrites_attention(encoding)
-    needs_weights = rewritten or encoding.overrides("value")
-    unbiased = not needs_weights and not encoding.overrides("score")
-    window = min(length, encoding.attention_window or length)
+    q = block.q
+    batch, heads, length, head_width = block.k.shape
+    path = "rewritten" if is_noisy(plan) else plan.path
+    window = min(length, plan.window or length)
+    pairs = (_CPU_PAIRS if q.is_cpu else _GPU_PAIRS) * context.current().share
+    if path in ("rewritten", "near_and_far"):  # such hooks hold several values for each pair
+        pairs /= 2
     # Elsewhere torch falls back to a kernel that holds all T x T scores.
     fused = context.current().fused and (q.is_cpu or (q.is_cuda and head_width % 8 == 0))
-    pairs = (_CPU_PAIRS if q.is_cpu else _GPU_PAIRS) * context.current().share
-    pairs /= 2 if rewritten else 1  # such hooks hold several values for each pair
+    # The shortcuts lean on the CPU's fused kernel, and lose to one dense block in training.
+    scoring_on_cpu = q.is_cpu and not torch.is_grad_enabled()
+    shortcuts = scoring_on_cpu and fused and block.sink is None
+    whole_rows = consecutive and window == length
+    one_call = block_size is None and (length <= _LONGEST_CPU_CALL or not scoring_on_cpu)
+
+    if path == "plain" and fused and one_call and q.shape[2] == length == window:
+        return fast_paths.causal(block, v, plan)
+    if shortcuts and (path == "plain" or (path == "by_distance" and consecutive)):
+        rows = block_size or min(_STRIP_ROWS, max(_WINDOW_ROWS, window))
+        return fast_paths.on_strip(block, v, plan, rows)
+    if path == "band" and shortcuts and whole_rows and length > 4 * (plan.constant_past or 0):
+        return fast_paths.in_band(block, v, plan, block_size or _BAND_ROWS)
+    if path == "near_and_far" and shortcuts and whole_rows and plan.encoding.far_product(block):
+        return fast_paths.near_and_far(block, v, plan, block_size or _SPLIT_ROWS)
+    if path == "sparse" and (count := _count_named_keys(block, plan)):
+        rows = block_size or max(1, int(pairs) // (2 * batch * heads * count * head_width))
+        return fast_paths.on_named_keys(block, v, plan, rows)
+
     # A GPU's kernel takes one mask for all examples, if they share it.
-    shared = encoding.distance_only and consecutive and not needs_weights
+    shared = path == "plain" or (path == "by_distance" and consecutive)
     masks = 1 if shared and q.is_cuda and fused else batch
     rows = max(8 if q.is_cpu else 1, int(pairs) // (masks * heads * min(length, 2 * window)))
     if window < length:  # a block reads the windows of all its queries, so keep it near one's size
         rows = min(rows, max(window, _WINDOW_ROWS if q.is_cpu else 16 * _WINDOW_ROWS))
-    rows = block_size or rows
-    # The shortcuts lean on the CPU's fused kernel, and lose to one dense block in training.
-    shortcuts = q.is_cpu and not torch.is_grad_enabled() and block.sink is None
-    if rewritten and shortcuts and consecutive and window == length and _splits(block, encoding):
-        return fast_paths.near_and_far(block, v, encoding, block_size or _SPLIT_ROWS)
-    if not (needs_weights or unbiased) and (count := _count_named_keys(block, encoding)):
-        rows = block_size or max(1, int(pairs) // (2 * batch * heads * count * head_width))
-        return fast_paths.on_named_keys(block, v, encoding, rows)
-    if rewritten or not context.current().fused:
-        return fast_paths.in_blocks(block, v, encoding, rows)
-
-    if q.is_cpu and length > _LONGEST_CPU_CALL and not torch.is_grad_enabled():
-        fused = False
-    if unbiased and fused and q.shape[2] == length == window and block_size is None:
-        return fast_paths.causal(block, v, encoding)
-    if shortcuts:
-        if unbiased or (consecutive and encoding.distance_only and not needs_weights):
-            rows = block_size or min(_STRIP_ROWS, max(_WINDOW_ROWS, window))
-            return fast_paths.on_strip(block, v, encoding, rows)
-        reach = encoding.constant_past
-        if consecutive and reach is not None and window == length > 4 * reach:
-            return fast_paths.in_band(block, v, encoding, block_size or _BAND_ROWS)
-    return fast_paths.in_blocks(block, v, encoding, rows)
+    return fast_paths.in_blocks(block, v, plan, block_size or rows)
 
 
-def _splits(block: Block, encoding: Encoding) -> bool:
-    """Whether its `far_product` is all that sets it apart from plain attention."""
-    hooks = [hook for hook in WEIGHT_HOOKS if encoding.overrides(hook)]
-    plain = hooks == ["replace_product"] and not encoding.uses_entmax
-    return plain and encoding.far_product(block) is not None
-
-
-def _count_named_keys(block: Block, encoding: Encoding) -> int | None:
+def _count_named_keys(block: Block, plan: LayerPlan) -> int | None:
     """For each query, if they are few enough that gathering them pays."""
     length = block.keys.stop
-    if length <= _SHORTEST_GATHERED or not encoding.overrides("sparse_score"):
+    if length <= _SHORTEST_GATHERED:
         return None
-    named = encoding.sparse_score(block.part(slice(length - 1, length), block.keys))
+    named = plan.encoding.sparse_score(block.part(slice(length - 1, length), block.keys))
     return named[0].shape[-1] if named and 2 * named[0].shape[-1] < length else None

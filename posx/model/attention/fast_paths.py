@@ -13,14 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from posx.encodings.base import Block, Encoding
+from posx.encodings.base import Block
+from posx.encodings.plan import LayerPlan
 from posx.model.attention import context
 from posx.model.attention.reference import (
     attend_plainly,
     hiding_mask,
+    is_noisy,
     logits_of,
     mix_values,
-    rewrites_attention,
     scaled_queries,
     weights_of,
 )
@@ -36,27 +37,30 @@ _ALIGNMENT = 8  # of a head's width, for a GPU's kernels
 _cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
-def causal(block: Block, v: Tensor, encoding: Encoding) -> Tensor:
+def causal(block: Block, v: Tensor, plan: LayerPlan) -> Tensor:
     """No bias, and a query for every token: `is_causal` would misalign fewer."""
-    q = scaled_queries(block, encoding)
+    q = scaled_queries(block, plan)
     with sdpa_kernel(_CAUSAL_KERNELS) if q.is_cuda else nullcontext():
         if block.sink is None:
             return F.scaled_dot_product_attention(q, block.k, v, is_causal=True)
         # The sink is a first token of value 0, which every query meets in one more dimension.
-        width, room = q.shape[-1], (0, _ALIGNMENT, 1, 0)
-        q, k, v = F.pad(q * width**-0.5, room, value=1), F.pad(block.k, room), F.pad(v, room)
+        width = q.shape[-1]
+        room = (0, _ALIGNMENT, 1, 0)
+        q = F.pad(q * width**-0.5, room, value=1)
+        k = F.pad(block.k, room)
         k[:, :, 0, width] = block.sink
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1)
+        out = F.scaled_dot_product_attention(q, k, F.pad(v, room), is_causal=True, scale=1)
         return out[:, :, 1:, :width]
 
 
-def for_one_query(block: Block, v: Tensor, encoding: Encoding) -> Tensor:
+def for_one_query(block: Block, v: Tensor, plan: LayerPlan) -> Tensor:
     """Decoding, which needs no mask. k and v may have fewer heads than q."""
-    length, groups = block.keys.stop, v.shape[1]
-    if (window := encoding.attention_window or length) < length:
-        block = block.part(block.queries, slice(length - window, length))
+    _, groups, length, _ = v.shape
+    if plan.window and plan.window < length:
+        block = block.part(block.queries, slice(length - plan.window, length))
         v = v[:, :, block.keys]
-    q, bias = scaled_queries(block, encoding), encoding.score(block)
+    q = scaled_queries(block, plan)
+    bias = plan.encoding.score(block)
     if bias is not None:
         bias = bias.to(q.dtype).expand(*q.shape[:3], v.shape[2])
     if groups == q.shape[1]:
@@ -68,39 +72,41 @@ def for_one_query(block: Block, v: Tensor, encoding: Encoding) -> Tensor:
     return out.reshape(*q.shape[:3], -1)
 
 
-def in_blocks(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
+def in_blocks(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor:
     """Any encoding and any positions: asks the encoding for each block's bias."""
 
     def attend_to(queries: slice) -> Tensor:
-        window = encoding.attention_window or queries.stop
+        window = plan.window or queries.stop
         keys = slice(max(0, queries.start - window + 1), queries.stop)
         part = block.part(queries, keys)
         values = v if keys == block.keys else v[:, :, keys]
-        if rewrites_attention(encoding):
-            return attend_plainly(part, values, encoding)
-        q, bias = scaled_queries(part, encoding), encoding.score(part)
-        mask = hiding_mask(part, encoding)
+        if plan.rewrites or is_noisy(plan):
+            return attend_plainly(part, values, plan)
+        q = scaled_queries(part, plan)
+        bias = plan.encoding.score(part)
+        mask = hiding_mask(part, plan)
         # A GPU kernel misreads a float32 mask beside bf16 queries (pytorch/pytorch#191612).
         mask = mask if bias is None else mask + bias.to(q.dtype)
         trained = mask.requires_grad or (part.sink is not None and torch.is_grad_enabled())
         # The CPU's fused kernel has no gradient for a mask.
         fused = context.current().fused and not (q.is_cpu and trained)
-        if encoding.overrides("value") or not fused:
+        if "value" in plan.hooks or not fused:
             logits = ((q * q.shape[-1] ** -0.5) @ part.k.mT).add_(mask)
-            return mix_values(part, weights_of(part, logits, encoding), values, encoding)
+            return mix_values(part, weights_of(part, logits, plan), values, plan)
         k = part.k
         if part.sink is not None:  # a key of zeros, whose logit is all in the mask
             mask = mask.expand(-1, len(part.sink), -1, -1)
             sink = part.sink[:, None, None].to(q.dtype).expand(*mask.shape[:-1], 1)
             mask = torch.cat([mask, sink], dim=-1)
-            k, values = F.pad(k, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+            k = F.pad(k, (0, 0, 0, 1))
+            values = F.pad(values, (0, 0, 0, 1))
         with sdpa_kernel(_BIAS_KERNELS) if q.is_cuda else nullcontext():
             return F.scaled_dot_product_attention(q, k, values, attn_mask=mask.contiguous())
 
     return _each_block(block, rows, attend_to)
 
 
-def on_named_keys(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
+def on_named_keys(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor:
     """An encoding whose `sparse_score` names a few keys for each query, in linear time."""
     batch, heads, length = v.shape[:3]
     k, v = (x.transpose(1, 2).flatten(0, 2) for x in (block.k, v))  # a row for each token's head
@@ -109,38 +115,34 @@ def on_named_keys(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Ten
 
     def attend_to(queries: slice) -> Tensor:
         part = block.part(queries, block.keys)
-        named = encoding.sparse_score(part)
-        assert named is not None
-        keys, bias = named
+        keys, bias = plan.encoding.sparse_score(part)
         back = torch.arange(queries.start, queries.stop, device=v.device)[:, None] - keys
-        hidden = (keys < 0) | (back < 0) | (back >= (encoding.attention_window or length))
+        hidden = (keys < 0) | (back < 0) | (back >= (plan.window or length))
         chosen = (first_rows + keys.clamp(0, length - 1))[:, None] * heads + head  # [B, H, Q, n]
-        q = scaled_queries(part, encoding)[..., None, :]
+        q = scaled_queries(part, plan)[..., None, :]
         logits = (q @ F.embedding(chosen, k).mT)[..., 0, :] * q.shape[-1] ** -0.5 + bias
-        weights = weights_of(part, logits.masked_fill(hidden[:, None], -torch.inf), encoding)
+        weights = weights_of(part, logits.masked_fill(hidden[:, None], -torch.inf), plan)
         return (weights.to(v.dtype)[..., None, :] @ F.embedding(chosen, v))[..., 0, :]
 
     return _each_block(block, rows, attend_to)
 
 
-def near_and_far(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
+def near_and_far(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor:
     """An encoding with a `far_product`, at consecutive positions: two fused passes, merged."""
-    found = encoding.far_product(block)
-    assert found is not None
-    reach = found[0]
-    near, far = (replace(block, q=q, k=k.contiguous()) for q, k in ((block.q, block.k), found[1:]))
+    reach, far_q, far_k = plan.encoding.far_product(block)
+    near = replace(block, k=block.k.contiguous())
+    far = replace(block, q=far_q, k=far_k.contiguous())
     v = v.contiguous()
 
     def side(whole: Block, queries: slice, keys: slice, is_near: bool) -> tuple[Tensor, Tensor]:
         part = whole.part(queries, keys)
-        own, shape = queries.start - keys.start, (part.q.shape[2], part.k.shape[2])
-        hidden = v.new_full(shape, -torch.inf)
-        mask = (
-            hidden.triu(own + 1) + hidden.tril(own - reach)
-            if is_near
-            else hidden.triu_(own - reach + 1)
-        )
-        return _cpu_attention(scaled_queries(part, encoding), part.k, v[:, :, keys], attn_mask=mask)
+        own = queries.start - keys.start
+        hidden = v.new_full((part.q.shape[2], part.k.shape[2]), -torch.inf)
+        if is_near:
+            mask = hidden.triu(own + 1) + hidden.tril(own - reach)
+        else:
+            mask = hidden.triu_(own - reach + 1)
+        return _cpu_attention(scaled_queries(part, plan), part.k, v[:, :, keys], attn_mask=mask)
 
     def attend_to(queries: slice) -> Tensor:
         out, total = side(near, queries, slice(max(0, queries.start - reach), queries.stop), True)
@@ -155,7 +157,7 @@ def near_and_far(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tens
     return _each_block(block, rows, attend_to)
 
 
-def on_strip(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
+def on_strip(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor:
     """A bias that depends on distance alone, or none, at consecutive positions.
 
     With a block's queries in reverse order, its mask at (i, j) depends only on i + j. So every
@@ -163,13 +165,15 @@ def on_strip(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
     """
     heads, length = v.shape[1:3]
     strip = v.new_zeros(1, heads, 1, length)
-    if (bias := encoding.score(block.part(slice(length - 1, length), block.keys))) is not None:
+    if (bias := plan.encoding.score(block.part(slice(length - 1, length), block.keys))) is not None:
         strip = strip + bias.to(v.dtype)
-    window = min(length, encoding.attention_window or length)
+    window = min(length, plan.window or length)
     strip[..., : length - window] = -torch.inf
     strip = F.pad(strip[0, :, 0], (0, min(rows, length)), value=-torch.inf).contiguous()
-    k, v = block.k.contiguous(), v.contiguous()
-    q, offset = scaled_queries(block, encoding), block.queries.start
+    k = block.k.contiguous()
+    v = v.contiguous()
+    q = scaled_queries(block, plan)
+    offset = block.queries.start
     spans = [(slice(0, heads), window)]  # heads, and how far back they look
     if bias is not None and window > _SHORTEST_TRIMMED:
         reaches = _reaches(q, k, strip[:, :length])
@@ -177,7 +181,8 @@ def on_strip(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
             spans = [(slice(head, head + 1), reach) for head, reach in enumerate(reaches)]
 
     def attend_to(queries: slice) -> Tensor:
-        flipped, outputs = q[:, :, queries.start - offset : queries.stop - offset].flip(2), []
+        flipped = q[:, :, queries.start - offset : queries.stop - offset].flip(2)
+        outputs = []
         for some, reach in spans:
             keys = slice(max(0, queries.start - reach), queries.stop)
             shape = (1, some.stop - some.start, flipped.shape[2], keys.stop - keys.start)
@@ -202,26 +207,27 @@ def _reaches(q: Tensor, k: Tensor, strip: Tensor) -> list[int]:
     return (strip.shape[1] - 1 - negligible.int().argmin(1)).tolist()
 
 
-def in_band(block: Block, v: Tensor, encoding: Encoding, rows: int) -> Tensor:
+def in_band(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor:
     """An encoding that treats all keys past some distance alike, at consecutive positions.
 
     Among a block's far keys the bias is constant, so they get plain fused attention. Its result
     then joins the nearby keys as one more key, in the place of the nearest far one.
     """
-    assert encoding.constant_past is not None
-    reach = encoding.constant_past
-    k, v = block.k.contiguous(), v.contiguous()
+    assert plan.constant_past is not None
+    reach = plan.constant_past
+    k = block.k.contiguous()
+    v = v.contiguous()
 
     def attend_to(queries: slice) -> Tensor:
         edge = max(0, queries.start - reach)
         near = block.part(queries, slice(edge, queries.stop))
-        q = scaled_queries(near, encoding)
+        q = scaled_queries(near, plan)
         far_out, far_total = _attend_unmasked(q, k[:, :, : edge + 1], v[:, :, : edge + 1])
-        logits = logits_of(near, encoding)
+        logits = logits_of(near, plan)
         edge_logit = (q @ k[:, :, edge, :, None])[..., 0] * q.shape[-1] ** -0.5
         logits[..., 0] += far_total - edge_logit
         weights = logits.softmax(-1)
-        out = mix_values(near, weights, v[:, :, near.keys], encoding)
+        out = mix_values(near, weights, v[:, :, near.keys], plan)
         return out + weights[..., :1].to(v.dtype) * (far_out - v[:, :, edge, None])
 
     return _each_block(block, rows, attend_to)
@@ -236,7 +242,8 @@ def _attend_unmasked(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _each_block(block: Block, rows: int, attend_to: Callable[[slice], Tensor]) -> Tensor:
-    first, end = block.queries.start, block.queries.stop
+    first = block.queries.start
+    end = block.queries.stop
     if end - first <= rows:
         return attend_to(block.queries)
     # Last block first: each then fits in the memory that the one before it freed.

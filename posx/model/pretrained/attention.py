@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from copy import copy
 from functools import partial
 from typing import Any
 
@@ -10,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from posx.encodings.base import Encoding, Sizes
+from posx.encodings.plan import layer_plans
 from posx.encodings.rope import RoPE
 from posx.encodings.waves import frequencies
 from posx.errors import InputError
 from posx.model.attention import context
-from posx.model.attention.dispatch import attend
+from posx.model.attention.dispatch import attend_block
+from posx.model.attention.reference import open_block
 from posx.model.pretrained.model import PretrainedModel
 
 # How far posx's logits may lie from the model's own, as a share of what its rotation does to them.
@@ -76,7 +77,9 @@ class WithEncoding(nn.Module):
 
     def _before(self, layer: int, sublayer: str, module: nn.Module, args: Any, named: Any) -> Any:
         x = args[0] if args else named["hidden_states"]
-        self._inputs = x = self.encoding.at_layer(layer).before_sublayer(x, layer, sublayer)
+        self._inputs = x = layer_plans(self.encoding)[layer].encoding.before_sublayer(
+            x, layer, sublayer
+        )
         return ((x, *args[1:]), named) if args else (args, {**named, "hidden_states": x})
 
     def _attend(
@@ -84,17 +87,14 @@ class WithEncoding(nn.Module):
     ) -> Tensor:
         """q [B, H, T, d], and k and v with as many heads or fewer -> [B, H, T, d]"""
         self.windows.add(window)
-        encoding = copy(self.encoding.at_layer(layer))
-        if window:
-            encoding.attention_window = min(window, encoding.attention_window or window)
-        mixes_tokens = any(map(encoding.overrides, ("before_sublayer", "replace_attention")))
+        plan = layer_plans(self.encoding)[layer].narrowed(window or None)
+        mixes_tokens = "before_sublayer" in plan.hooks or not plan.attends
         # Nothing reads the final layer's output at earlier tokens.
         skipped = 0 if mixes_tokens or layer < self.model.card.layers - 1 else q.shape[2] - last
         alive = context.current().on_block  # each layer reports its own pairs as it ends
         with context.attention_context(on_block=lambda _: alive(0)):
-            out = attend(
-                q[:, :, skipped:], k, v, encoding, layer, inputs=self._inputs, tokens=tokens
-            )
+            block = open_block(q[:, :, skipped:], k, plan, inputs=self._inputs, v=v, tokens=tokens)
+            out = attend_block(block, plan, consecutive=True)
         return nn.functional.pad(out, (0, 0, skipped, 0))
 
 
