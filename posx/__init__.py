@@ -6,6 +6,7 @@ The names in `__all__` are the whole Python interface; every submodule is privat
 from importlib import import_module
 from typing import Any
 
+from posx.commands import returning_frame
 from posx.encodings import CLASS_HOMES as _ENCODING_HOMES
 
 __version__ = "0.3.0"
@@ -23,32 +24,34 @@ _HOMES = {
     "Task": "posx.tasks.base",
     "UNSCORED": "posx.tasks.base",
     "attend": "posx.model.attention.dispatch",
-    "build_encoding": "posx.api",
-    "catalogue": "posx.api",
-    "check": "posx.api",
+    "build_encoding": "posx.commands.explore",
+    "catalogue": "posx.commands.explore",
+    "check": "posx.commands.explore",
     "coordinates": "posx.encodings.structure",
-    "evaluate": "posx.api",
-    "figures": "posx.api",
-    "init": "posx.api",
-    "load_run": "posx.api",
-    "remove": "posx.api",
-    "report": "posx.api",
-    "runs": "posx.api",
-    "schema": "posx.api",
-    "sample": "posx.api",
-    "show": "posx.api",
-    "sweep": "posx.api",
-    "train": "posx.api",
+    "evaluate": "posx.commands.experiment",
+    "figures": "posx.commands.report",
+    "init": "posx.commands.scaffold",
+    "load_run": "posx.commands.explore",
+    "remove": "posx.commands.runs",
+    "report": "posx.commands.report",
+    "runs": "posx.commands.runs",
+    "schema": "posx.commands.explore",
+    "sample": "posx.commands.explore",
+    "show": "posx.commands.explore",
+    "sweep": "posx.commands.experiment",
+    "train": "posx.commands.experiment",
     **_ENCODING_HOMES,
     **dict.fromkeys(_TASKS.split(), "posx.tasks"),
 }
 __all__ = list(_HOMES)
+_RETURN_FRAMES = ("check", "evaluate", "report", "runs", "sweep", "train")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'posx' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    value = getattr(import_module(_HOMES[name]), name)
+    return returning_frame(value) if name in _RETURN_FRAMES else value
 
 
 def __dir__() -> list[str]:

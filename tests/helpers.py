@@ -11,6 +11,9 @@ import yaml
 
 import posx
 from posx.encodings import ENCODINGS
+from posx.jobs.plan import plan
+from posx.store.folders import Results
+from posx.study import load_study
 from posx.training.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -33,6 +36,10 @@ def tiny(steps=6, **changes):
         "eval": {"lengths": [40], "examples": 8},
         **changes,
     }
+
+
+def jobs_in(config, overrides=None, out="results"):
+    return plan(load_study(config, overrides).cells, Results(Path(out)))
 
 
 def write_config(config, name="config.yaml"):

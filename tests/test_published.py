@@ -5,6 +5,7 @@ import pytest
 
 from posx.config.identity import DATA_KEY, digest, training_settings
 from posx.jobs.plan import plan
+from posx.store.folders import Results
 from posx.study import load_study
 from scripts.publish import (
     PAGES,
@@ -35,7 +36,7 @@ def test_the_published_tables_are_those_of_the_rows(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_published_rows_are_all_that_the_committed_config_asks_for(name):
     rows = document(name).rows
-    jobs = plan(study_of(name).cells)
+    jobs = plan(study_of(name).cells, Results(PUBLISHED))
     # A text run's name holds its corpus, and the standard library differs between Pythons.
 
     def short(run):

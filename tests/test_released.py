@@ -32,6 +32,8 @@ def pinned(release, name):
 
 def copy_study(release):
     shutil.copytree(folder(release) / "study", ".", dirs_exist_ok=True)
+    for path in Path().glob("*.yaml") if release == FIRST else ():
+        path.write_text(f"recipe: 1\n{path.read_text()}")  # the changelog's upgrade step
 
 
 def states(cli, config, *flags):
@@ -72,7 +74,7 @@ def assert_trained_as(expected, row, path):
         assert getattr(row, column) == pytest.approx(expected[column], 2e-3)
 
 
-@pytest.mark.parametrize(("release", "recipe"), [(FIRST, {}), (SECOND, {"recipe": 2})])
+@pytest.mark.parametrize(("release", "recipe"), [(FIRST, {"recipe": 1}), (SECOND, {})])
 def test_each_encoding_and_task_keeps_its_run_name(cli, release, recipe):
     copy_study(release)
     names = pinned(release, "names")
@@ -91,7 +93,8 @@ def test_each_encoding_and_task_keeps_its_run_name(cli, release, recipe):
 def test_a_short_run_trains_as_it_did(release, expected):
     """Each release's first case resumes from its study's half-finished checkpoint."""
     copy_study(release)
-    (row,) = posx.train(expected["config"], device="cpu").itertuples()
+    recipe = {"recipe": 1} if release == FIRST else None
+    (row,) = posx.train(expected["config"], recipe, device="cpu").itertuples()
     assert_trained_as(expected, row, row.path)
 
 

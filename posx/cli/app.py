@@ -83,7 +83,8 @@ def run(arguments: list[str]) -> int:
             shown.add(str(message))
             say(f"warning: {message}")
 
-    log, handler = logging.getLogger("posx"), logging.StreamHandler()
+    log = logging.getLogger("posx")
+    handler = logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
@@ -92,7 +93,7 @@ def run(arguments: list[str]) -> int:
             only_json_on_stdout() if "--json" in arguments else nullcontext(),
         ):
             warnings.showwarning = show_once
-            check_for_slips(arguments)
+            _check_spelling(arguments)
             app(arguments, prog_name="posx")
     except (Exception, SystemExit) as error:
         return _report(error)
@@ -116,7 +117,7 @@ def _report(error: BaseException) -> int:
     return getattr(error, "exit_code", 1)
 
 
-def check_for_slips(arguments: list[str]) -> None:
+def _check_spelling(arguments: list[str]) -> None:
     if arguments[:1] == ["predict"]:  # whose input can be any text
         return
     for place, (before, word) in enumerate(pairwise(arguments), 1):

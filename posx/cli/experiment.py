@@ -22,6 +22,9 @@ ConfigFile = Annotated[
         autocompletion=flags.config_names,
     ),
 ]
+Workers = Annotated[
+    int | None, Option(min=1, metavar="N", help="Runs at once. Default: by cores or GPUs.")
+]
 Lengths = Annotated[
     list[str] | None,
     Option("--lengths", metavar="LIST", help="Such as 512,2048, or 2k, or 4x the training length."),
@@ -53,19 +56,21 @@ def train(
 ) -> None:
     """Train one run, and score it at the training length."""
     from posx.commands import experiment
-    from posx.jobs.progress import showing_progress
-    from posx.jobs.slots import Resources
     from posx.reports.tables import headline, number
 
-    resources = Resources(device, threads=threads)
-    with showing_progress(forced=force) as listener:
-        folder, row = experiment.train(
-            config, settings, out, resources, listener, force=force, trust_code=trust_code
-        )
+    outcome = experiment.train(
+        config,
+        settings,
+        out=out,
+        device=device,
+        threads=threads,
+        force=force,
+        trust_code=trust_code,
+        progress=True,
+    )
+    (row,) = outcome.rows
     if json:
-        trained = folder.read_record().trained
-        steps = trained and trained.steps
-        print_json({**vars(row), "run": str(folder.path), "name": row.run, "steps": steps})
+        print_json({**vars(row), "run": str(outcome.path), "name": row.run})
         return
     if row.metric.learned_at is None:
         level = getattr(row, row.metric.chance_key) or 0
@@ -77,7 +82,7 @@ def train(
         )
     print(
         f"{row.label} on {row.task_label} at length {row.length}: {scores}"
-        f"{experiment.verdict_on(row)}\nRun: {folder.path}"
+        f"{experiment.verdict_on(row)}\nRun: {outcome.path}"
     )
 
 
@@ -102,20 +107,28 @@ def evaluate(
     full: flags.Full = False,
     out: flags.Out = flags.DEFAULT_OUT,
     device: flags.Device = "auto",
+    workers: Workers = None,
+    threads: flags.Threads = None,
     trust_code: flags.TrustCode = False,
     json: flags.Json = False,
 ) -> None:
     """Score trained runs at any lengths."""
-    from posx.commands import experiment, results
-    from posx.jobs.progress import showing_progress
+    from posx.commands import experiment
 
-    changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend})
-    folders = results.choose_runs(out, runs or [], every, where or ())
-    with showing_progress() as listener:
-        outcome = experiment.evaluate(
-            folders, changes, device, listener, find_break=find_break, trust_code=trust_code
-        )
-    _finish(outcome, json, full, find_break)
+    outcome = experiment.evaluate(
+        runs or (),
+        overrides=_overrides(settings, {"eval.lengths": lengths, "eval.extend": extend}),
+        all_runs=every,
+        where=where or (),
+        find_break=find_break,
+        out=out,
+        device=device,
+        workers=workers,
+        threads=threads,
+        trust_code=trust_code,
+        progress=True,
+    )
+    _finish(outcome, json, full)
 
 
 def sweep(
@@ -125,9 +138,7 @@ def sweep(
     extend: Extend = None,
     out: flags.Out = flags.DEFAULT_OUT,
     device: flags.Device = "auto",
-    workers: Annotated[
-        int | None, Option(min=1, metavar="N", help="Runs at once. Default: by cores or GPUs.")
-    ] = None,
+    workers: Workers = None,
     runs_per_gpu: Annotated[
         int | None, Option(min=1, max=256, metavar="N", help="Default: up to 4.")
     ] = None,
@@ -154,8 +165,6 @@ def sweep(
 ) -> None:
     """Train and score a grid. Running it again does only what is missing."""
     from posx.commands import experiment
-    from posx.jobs.progress import showing_progress
-    from posx.jobs.slots import Resources
 
     cluster = {
         "slurm.partition": partition,
@@ -167,25 +176,27 @@ def sweep(
     given = [_flag_of(key) for key, value in {**cluster, "no_wait": no_wait}.items() if value]
     if given and not slurm:
         raise InputError(f"{given[0]} is for a cluster; add --slurm")
-    changes = _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend, **cluster})
-    with showing_progress(forced=force) as listener:
-        outcome = experiment.sweep(
-            config,
-            changes,
-            out,
-            Resources(device, workers, runs_per_gpu, threads, stack),
-            listener,
-            dry_run=dry_run,
-            force=force,
-            on_slurm=slurm,
-            wait=not no_wait,
-            with_figures=not tables_only,
-            trust_code=trust_code,
-        )
-    if outcome.states is None:
+    outcome = experiment.sweep(
+        config,
+        _overrides(settings, {"eval.lengths": lengths, "eval.extend": extend, **cluster}),
+        out=out,
+        device=device,
+        workers=workers,
+        runs_per_gpu=runs_per_gpu,
+        threads=threads,
+        stack=stack,
+        dry_run=dry_run,
+        force=force,
+        figures=not tables_only,
+        slurm=slurm,
+        wait=not no_wait,
+        trust_code=trust_code,
+        progress=True,
+    )
+    if outcome.instead is None:
         _finish(outcome, json, full)
         return
-    _print_states(outcome.states, json)
+    _print_states(outcome.instead, json)
     if not dry_run:
         say("Later, --dry-run shows the state of these runs, and `posx report` the tables.")
     raise Exit(bool(outcome.failures))
@@ -223,13 +234,14 @@ def _print_states(states: list[dict[str, Any]], json: bool) -> None:
         print(summary(sum(s["core_seconds"] for s in left), max(s["bytes"] for s in left)))
 
 
-def _finish(outcome: "Outcome", json: bool, full: bool, breaks: bool = False) -> None:
+def _finish(outcome: "Outcome", json: bool, full: bool) -> None:
     from posx.reports.render import terminal
 
+    breaks = outcome.instead
     if json:
-        print_json(outcome.breaks if breaks else [vars(row) for row in outcome.rows])
-    elif breaks:
-        terminal.show_breaks(outcome.breaks, stdout_console())
+        print_json([vars(row) for row in outcome.rows] if breaks is None else breaks)
+    elif breaks is not None:
+        terminal.show_breaks(breaks, stdout_console())
     else:
         terminal.show(outcome.document(), stdout_console(), full=full)
     for paths in outcome.written.values():

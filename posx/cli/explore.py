@@ -19,9 +19,9 @@ def init(
     json: flags.Json = False,
 ) -> None:
     """Write editable presets and a Makefile for a new study. Keeps any file that exists."""
-    from posx.commands.scaffold import create_study
+    from posx.commands.scaffold import init
 
-    found = create_study(folder)
+    found = init(folder)
     if json:
         print_json(found)
         return
@@ -80,12 +80,12 @@ def sample(
     from posx.commands import explore
     from posx.tasks.base import UNSCORED
 
-    found = explore.sample(task, length, count, seed, settings, coordinates)
+    found = explore.sample(task, length, settings, count=count, seed=seed, coordinates=coordinates)
     if json:
-        print_json(found.examples)
+        print_json(found)
         return
     width = stdout_console().width
-    for example in found.examples:
+    for example in found:
         lines = {
             key: ["." if token == UNSCORED else found.task.token_name(token) for token in values]
             if key in ("tokens", "targets")
@@ -114,7 +114,10 @@ def check(
     """Test that encodings or tasks keep their contract."""
     from posx.commands import explore
 
-    findings = explore.check(encodings or (), settings, device, _print_finding)
+    findings = []
+    for finding in explore.check(encodings or (), settings, device=device):
+        _print_finding(finding)
+        findings.append(finding)
     passed = sum(finding["passed"] for finding in findings)
     if json:
         print_json(findings)
@@ -125,10 +128,8 @@ def check(
 
 def _print_finding(finding: dict[str, Any]) -> None:
     """With --json, these lines go to stderr."""
-    subject, verdict = (
-        finding.get("encoding") or finding["task"],
-        "ok" if finding["passed"] else "FAIL",
-    )
+    subject = finding.get("encoding") or finding["task"]
+    verdict = "ok" if finding["passed"] else "FAIL"
     line = ": ".join(filter(None, [subject, finding["check"], verdict, finding["detail"]]))
     print(printable(line), flush=True)
 
@@ -181,12 +182,12 @@ def show(
     pair = None if positions is None else positions.replace(",", " ").split()
     found = explore.show(
         subject,
-        out,
+        settings,
         length=length,
         width=width,
         positions=pair,
         shift=shift,
-        overrides=settings,
+        out=out,
         device=device,
         trust_code=trust_code,
     )
@@ -231,7 +232,8 @@ def _print_run(found: dict[str, Any]) -> None:
 
     from posx.diagnostics.failure.probes import LABELS
 
-    console, example = stdout_console(), found["example"]
+    console = stdout_console()
+    example = found["example"]
     print(f"{found['run']}: trained at {found['train_length']}, examined at {found['length']}\n")
     console.print(found["verdict"], style="bold", end="\n\n")
     print(f"{found['metric'].replace('_', ' ').capitalize()}, with one change at a time:")

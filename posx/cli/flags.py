@@ -44,7 +44,7 @@ def run_names(context: Context, incomplete: str) -> list[str]:
 
 
 def config_names(incomplete: str) -> list[str]:
-    from posx.config.presets import preset_files
+    from posx.config.load import preset_files
 
     folder = Path(f"{incomplete}x").parent
     nearby = [str(path) for path in folder.glob("*.y*ml")]

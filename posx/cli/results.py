@@ -55,17 +55,28 @@ def report(
     json: flags.Json = False,
 ) -> None:
     """Make tables and figures from stored scores. Prints one format, and writes all."""
-    from posx.commands import results
+    from posx.commands.report import report
     from posx.reports.build import FORMATS, has_figures
     from posx.reports.render import terminal
 
     format_name = format_name and format_name.lower()
     if format_name and format_name not in FORMATS:
         raise InputError(f"--format {format_name}: {suggest(format_name, FORMATS)}")
-    asked: dict[str, Any] = {"where": where, "best": best, "baseline": baseline, "x": x}
-    asked |= {"metrics": metrics, "intervals": intervals, "tensorboard": tensorboard}
-    view = results.view_of(sources or [], out, asked, config, settings, trust_code)
-    document = results.report(view, with_figures=not tables_only)
+    document = report(
+        *(sources or ()),
+        out=out,
+        where=where or (),
+        config=config,
+        overrides=settings,
+        best=best,
+        baseline=baseline,
+        metrics=metrics or (),
+        x=x,
+        intervals=intervals,
+        tensorboard=tensorboard,
+        figures=not tables_only,
+        trust_code=trust_code,
+    ).document
     if json:
         print_json([vars(row) for row in document.rows])
     elif format_name:
@@ -73,7 +84,7 @@ def report(
         echo(FORMATS[format_name](document).encode(), nl=False)
     else:
         terminal.show(document, stdout_console(), with_seeds=seeds, full=full)
-    names = [path.name + "/" * path.is_dir() for path in document.written]
+    names = [f"{path.name}/" if path.is_dir() else path.name for path in document.written]
     say(f"Wrote {out}/: {', '.join(names)}")
     if tables_only and has_figures(out):
         say("warning: report.html and figures/ were not redrawn, and may be out of date")
@@ -83,21 +94,21 @@ def runs(
     where: flags.Where = None, out: flags.Out = flags.DEFAULT_OUT, json: flags.Json = False
 ) -> None:
     """List the runs, with their state, score, cost and the settings that differ."""
-    from posx.commands import results
+    from posx.commands.runs import runs
 
-    entries = results.runs(out, where or ())
+    entries = runs(where or (), out=out)
     if json:
         print_json(entries)
         return
     lines = [["run", "state", "score", "params", "steps", "seconds"], *map(_columns, entries)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    remarks = ["differs" * any(entry["differs"] for entry in entries)]
+    remarks = ["differs" if any(entry["differs"] for entry in entries) else ""]
     remarks += ["; ".join(filter(None, [e["differs"], e["reason"]])) for e in entries]
     for (name, state, *numbers), remark in zip(lines, remarks, strict=True):
         shown = [text.rjust(width) for text, width in zip(numbers, widths[2:], strict=True)]
         print("  ".join([name.ljust(widths[0]), state.ljust(widths[1]), *shown, remark]).rstrip())
     scored = [entry["metric"].replace("_", " ") for entry in entries if entry["metric"]]
-    flag = "; † is unsolved" * any(entry["solved"] is False for entry in entries)
+    flag = "; † is unsolved" if any(entry["solved"] is False for entry in entries) else ""
     say(f"The score is {' or '.join(dict.fromkeys(scored))} at the training length{flag}.")
 
 
@@ -106,11 +117,9 @@ def _columns(entry: dict[str, Any]) -> list[str]:
     from posx.tasks.metrics import METRICS
 
     score = entry["score"]
-    text = (
-        NOTHING
-        if score is None
-        else "† " * (entry["solved"] is False) + number(score, METRICS[entry["metric"]])
-    )
+    text = NOTHING if score is None else number(score, METRICS[entry["metric"]])
+    if score is not None and entry["solved"] is False:
+        text = f"† {text}"
     costs = (entry[key] for key in ("parameters", "steps", "train_seconds"))
     return [
         entry["run"],
@@ -132,9 +141,9 @@ def remove(
     json: flags.Json = False,
 ) -> None:
     """Delete runs, after asking."""
-    from posx.commands import results
+    from posx.commands.runs import delete, runs_to_remove
 
-    folders = results.runs_to_remove(out, runs or [], failed, where or ())
+    folders = runs_to_remove(out, runs or [], failed, where or ())
     count = counted(len(folders), "run")
     if folders and not yes:
         say("\n".join(str(folder.path) for folder in folders))
@@ -143,9 +152,9 @@ def remove(
         if not confirm(f"Delete {count}, with weights and scores?", err=True):
             say("Nothing was deleted.")
             raise Exit(1)
-    results.remove(folders)
+    names = delete(folders)
     if json:
-        print_json([folder.path.name for folder in folders])
+        print_json(names)
     else:
         print(f"Deleted {count}.")
 
@@ -168,7 +177,8 @@ def predict(
     """Show what a trained model answers."""
     from posx.commands.explore import load_run
 
-    found = load_run(run, out, device, trust_code).predict(" ".join(text), count)
+    loaded = load_run(run, out=out, device=device, trust_code=trust_code)
+    found = loaded.predict(" ".join(text), count)
     if json:
         print_json(found)
         return

@@ -1,62 +1,60 @@
-"""train, eval and sweep, from start to end."""
+"""train, evaluate and sweep. Each makes its jobs, and `_carry_out` does the rest."""
 
 import json
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from posx import devices
-from posx.config.load import (
-    ConfigSource,
-    OverrideSource,
-    Study,
-    load_study,
-    override_eval,
-    read_overrides,
-)
-from posx.config.plugins import describe_error
-from posx.config.sections import ReportSettings
-from posx.errors import FileError, InputError, counted, unwarned, warn
+from posx.commands import Words, several
+from posx.commands.runs import choose_runs
+from posx.config.grid import Overrides
+from posx.config.load import ConfigSource, OverrideSource, read_overrides
+from posx.config.run_config import Config
+from posx.config.sections import ReportSettings, SlurmSettings
+from posx.errors import FileError, InputError, PosxError, unwarned, warn
 from posx.jobs import preflight, state
-from posx.jobs.executor import Executor
+from posx.jobs.execute import Failures, Place, execute
 from posx.jobs.find_break import find_breaks
-from posx.jobs.local.pool import Pool
-from posx.jobs.plan import Job, generations, plan
-from posx.jobs.progress import Event, Listener
-from posx.jobs.signals import StopFlag, stop_on_signals
-from posx.jobs.slots import Resources, describe_slots, make_slots
+from posx.jobs.plan import Job, plan
+from posx.jobs.progress import Event, Listener, showing_progress
+from posx.jobs.slots import Resources
 from posx.jobs.slurm import queue, sbatch
-from posx.model.pretrained.files import describe
 from posx.reports.build import refresh, select
+from posx.reports.data.io import to_frame
 from posx.reports.data.rows import Row, requested_rows, verdict
 from posx.reports.data.settings import what_differs
 from posx.reports.document import Document
 from posx.reports.tables import headline
-from posx.store.files import Busy
-from posx.store.folders import Results, RunFolder
-from posx.store.runs import run_finder, stored_config
-from posx.training.cost import PROCESS_BYTES, default_threads
+from posx.store.folders import Results
+from posx.store.runs import stored_config
+from posx.study import load_study, override_eval
 
-_Result = TypeVar("_Result")
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
-
-def _read_study(
-    config: ConfigSource, overrides: OverrideSource, results: Results, trust_code: bool
-) -> Study:
-    return load_study(config, overrides, trust_code, run_finder(results, trust_code), describe)
+Lengths = int | str | Sequence[int | str] | None
 
 
 @dataclass
 class Outcome:
     rows: list[Row] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)  # the reason for each run
-    breaks: list[dict[str, Any]] = field(default_factory=list)
-    states: list[dict[str, Any]] | None = None  # in place of rows, if it waited for none
+    failures: Failures = field(default_factory=dict)
+    instead: list[dict[str, Any]] | None = None  # breaks or states, which stand in for the rows
+    path: Path | None = None  # of the run that `train` made
     written: dict[Results, list[Path]] = field(default_factory=dict)  # each folder's report files
+
+    def to_frame(self) -> "DataFrame":
+        import pandas as pd
+
+        for run, reason in self.failures.items():
+            warn(f"{run} failed: {reason}")
+        if self.instead is not None:
+            return pd.DataFrame(self.instead)
+        frame = to_frame(self.rows)
+        return frame.assign(path=str(self.path)) if self.path else frame
 
     def document(self) -> Document:
         """All of its rows, under the names, order and baseline that their folder keeps."""
@@ -65,251 +63,221 @@ class Outcome:
             options = first.read_report_settings() if first else ReportSettings()
             return select(self.rows, options.model_copy(update={"where": [], "best": None}), {})
 
-    def write_reports(self, folders: Iterable[Results | None], with_figures: bool) -> None:
-        for results in filter(None, dict.fromkeys(folders)):
-            document = refresh(results, with_figures)
-            self.written[results] = document.written
-            for problem in document.problems:
-                warn(problem)
+    def write_reports(self, folders: Sequence[Results | None], with_figures: bool) -> None:
+        for results in dict.fromkeys(folders):
+            if results and results.runs():
+                document = refresh(results, with_figures)
+                self.written[results] = document.written
+                for problem in document.problems:
+                    warn(problem)
 
 
 @devices.pinned()
 def train(
-    source: ConfigSource,
-    overrides: OverrideSource,
-    out: Path,
-    resources: Resources,
-    listener: Listener,
+    config: ConfigSource,
+    overrides: OverrideSource = None,
     *,
-    force: bool,
-    trust_code: bool,
-) -> tuple[RunFolder, Row]:
-    """Train the config's one run, and score it at its training length."""
-    results = Results(out)
-    study = _read_study(source, overrides, results, trust_code)
-    distinct = plan(study.cells)
-    if len(distinct) > 1:
+    out: str | Path = "results",
+    device: str = "auto",
+    threads: int | None = None,
+    force: bool = False,
+    trust_code: bool = False,
+    progress: bool | None = None,
+) -> Outcome:
+    """Train one run. Returns its row at the training length, with the run's `path`."""
+    resources = Resources(device, threads=threads)
+    study = load_study(config, overrides, Path(out), trust_code)
+    jobs = plan(study.cells, Results(Path(out)))
+    if len(jobs) > 1:
         raise InputError(
-            f"grid: this config has {len(distinct)} runs; use `posx sweep`, "
+            f"grid: this config has {len(jobs)} runs; use `posx sweep`, "
             "or pick one with --set, such as --set seed=1"
         )
-    config = distinct[0].config
-    job = Job(config, [config.plain_request(config.longest_trained)])
-    device, folder = devices.choose_device(resources.device), results.run(job.name)
-    threads = resources.threads or default_threads(config, devices.usable_cores())
-    work = preflight.check_study(study, [job], results, force)
-    preflight.check_cost(work, device, threads, listener)
-    if force:
-        state.discard([folder])
-    results.mark_latest(job.name)
-    results.keep_report_settings(study.report)
-    if config.pretrained:
-        listener(Event("note", job.name, f"pretrained, so only scoring on {device}"))
-    elif state.inspect(job, folder).state == "done":
-        listener(Event("note", job.name, "already trained; pass --force to train it again"))
-    else:
-        listener(Event("note", job.name, f"training on {device}"))
-    with stop_on_signals() as stop:
-        executor = Executor(device, threads, listener, stop)
-        _when_free(partial(executor.complete, job, folder), listener, stop)
-    listener(Event("done", job.name))
-    for other in results.runs() if work[0].trains else ():
-        if other.parent() == folder:
-            other.warn_if_stale()
-    return folder, requested_rows(folder, job.requests)[0]
+    job = replace(jobs[0], requests=jobs[0].requests[:1])
+    is_trained = job.folder.exists() and not force and job.folder.read_record().trained
+    with showing_progress(progress, force) as show:
+
+        def listener(event: Event) -> None:
+            if event.kind != "failed":  # which is raised below
+                show(event)
+
+        if is_trained and not job.config.pretrained:
+            listener(Event("note", job.name, "already trained; pass --force to train it again"))
+        outcome = _carry_out([job], "here", resources, listener, study.report, force)
+    for reason in outcome.failures.values():
+        raise PosxError(reason)
+    return replace(outcome, path=job.folder.path)
 
 
 @devices.pinned()
 def evaluate(
-    folders: Sequence[RunFolder],
-    overrides: OverrideSource,
-    device_name: str,
-    listener: Listener,
+    runs: str | Path | Sequence[str | Path] = (),
+    lengths: Lengths = None,
+    overrides: OverrideSource = None,
     *,
-    find_break: bool,
-    trust_code: bool,
+    extend: str | Sequence[str] | None = None,
+    all_runs: bool = False,
+    where: Words = (),
+    find_break: bool = False,
+    out: str | Path = "results",
+    device: str = "auto",
+    workers: int | None = None,
+    threads: int | None = None,
+    trust_code: bool = False,
+    progress: bool | None = None,
 ) -> Outcome:
-    """Store any missing scores and rewrite the tables. Of several runs, a bad one fails alone.
+    """Score runs (by default the one trained last), and rewrite the tables.
 
-    With `find_break`, the only score that the tables gain is the one at the training length.
+    With `find_break`, a row gives a length that a run `holds_at`, and one that it `fails_at`.
     """
-    device, changes = devices.choose_device(device_name), read_overrides(overrides)
-    outcome, planned, searches = Outcome(), [], {}
-    for folder in dict.fromkeys(folders):
-        try:
-            config = override_eval(stored_config(folder, trust_code), changes, trust_code)
-            requests = config.score_requests()
-            if find_break:
-                capped = any(key == "eval.lengths" for key, _ in changes)
-                searches[folder] = (
-                    Job(config, requests),
-                    config.eval.lengths[-1] if capped else None,
-                )
-            planned.append((folder, Job(config, requests[:1] if find_break else requests)))
-        except FileError as error:
-            if len(folders) == 1:
-                raise
-            outcome.failures[folder.path.name] = str(error)
-            listener(Event("failed", folder.path.name, str(error)))
-    preflight.say_what_is_left_out([job.config for _, job in planned])
-    listener = _with_differences(listener, [job for _, job in planned])
-    scoring = [preflight.remaining(job, folder)._replace(trains=False) for folder, job in planned]
-    preflight.check_causality(scoring)
-    preflight.check_cost(scoring, device, devices.usable_cores(), listener)
-
-    with stop_on_signals() as stop:
-        executor = Executor(device, devices.usable_cores(), listener, stop)
-        for folder, job in planned:
+    resources = Resources(device, workers, threads=threads, stack=1)
+    changes = _with_scoring(overrides, lengths, extend)
+    folders = choose_runs(Path(out), several(runs), all_runs, several(where))
+    with showing_progress(progress) as listener:
+        asked = []
+        unreadable = {}
+        for folder in folders:
             try:
-                _when_free(partial(executor.score, job, folder), listener, stop)
-                reason = state.inspect(job, folder).reason
-                if find_break and not reason:
-                    search = partial(find_breaks, *searches[folder], folder, executor)
-                    outcome.breaks += _when_free(search, listener, stop)
-            except (Exception, SystemExit) as error:
-                reason = describe_error(error)
-            if reason:
-                outcome.failures[folder.path.name] = reason
-            listener(Event("failed" if reason else "done", folder.read_record().name, reason))
-            outcome.rows += requested_rows(folder, job.requests, reason)
-    outcome.write_reports((folder.results for folder in folders), with_figures=False)
+                config = override_eval(stored_config(folder, trust_code), changes, trust_code)
+                asked.append(Job(config, config.score_requests(), folder, score_only=True))
+            except FileError as error:
+                if len(folders) == 1:
+                    raise
+                unreadable[folder.path.name] = str(error)
+                listener(Event("failed", folder.path.name, str(error)))
+        _say_what_is_left_out([job.config for job in asked])
+        jobs = asked
+        if find_break:  # whose search adds no score to the tables but that at the training length
+            jobs = [replace(job, requests=job.requests[:1]) for job in asked]
+        outcome = _carry_out(jobs, _place_to_score(jobs, resources), resources, listener)
+        if find_break:
+            sound = [job for job in asked if job.name not in outcome.failures]
+            is_capped = any(key == "eval.lengths" for key, _ in changes)
+            outcome.instead, failures = find_breaks(sound, is_capped, resources, listener)
+            outcome.failures |= failures
+    outcome.failures |= unreadable
+    outcome.write_reports([folder.results for folder in folders], with_figures=False)
     return outcome
-
-
-def _when_free(work: Callable[[], _Result], listener: Listener, stop: StopFlag) -> _Result:
-    told = False
-    while True:
-        try:
-            return work()
-        except Busy as busy:
-            if not told:
-                listener(Event("note", text=f"{busy}; waiting for it"))
-            told = True
-            time.sleep(0.2)
-            stop.check()
 
 
 @devices.pinned()
 def sweep(
-    source: ConfigSource,
-    overrides: OverrideSource,
-    out: Path,
-    resources: Resources,
-    listener: Listener,
+    config: ConfigSource = "sweep.yaml",
+    overrides: OverrideSource = None,
     *,
-    dry_run: bool,
-    force: bool,
-    on_slurm: bool,
-    wait: bool,
-    with_figures: bool,
-    trust_code: bool,
+    lengths: Lengths = None,
+    extend: str | Sequence[str] | None = None,
+    out: str | Path = "results",
+    device: str = "auto",
+    workers: int | None = None,
+    runs_per_gpu: int | None = None,
+    threads: int | None = None,
+    stack: int | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    figures: bool = False,
+    slurm: bool = False,
+    wait: bool = True,
+    trust_code: bool = False,
+    progress: bool | None = None,
 ) -> Outcome:
-    """Do whatever the grid's runs still lack, and rewrite the tables."""
-    results = Results(out)
-    study = _read_study(source, overrides, results, trust_code)
-    planned = plan(study.cells)
-    preflight.say_what_is_left_out(study.cells)
-    if dry_run:
-        preflight.say_if_trained_under_another_recipe(study, planned, results)
-        return Outcome(states=_states(planned, results, force))
-    if not wait and not on_slurm:
-        raise InputError("only a sweep on Slurm can return without waiting")
-    if on_slurm:
-        sbatch.check_available()
-        if force:  # so that a refusal costs no run
-            sbatch.check_accepted(study.slurm, resources)
-    slots = [] if on_slurm else make_slots(resources, len(planned))
-    work = preflight.check_study(study, planned, results, force)
-    if not on_slurm:  # whose nodes are not like this machine
-        preflight.check_cost(work, devices.choose_device(resources.device), len(slots), listener)
-    if force:
-        state.discard(results.run(job.name) for job in planned)
+    """Train and score a grid, and rewrite the tables.
 
-    results.keep_report_settings(study.report)
-    outcome = Outcome()
-    listener = _with_differences(_with_scores(listener, planned, results), planned)
-    with stop_on_signals() as stop:
-        needed = _still_needed(planned, results, outcome, listener)
-        if needed and not on_slurm:
-            listener(Event("note", text=f"Using {describe_slots(slots)}"))
-        later = len(needed)
-        for generation in generations(needed):
-            later -= len(generation)
-            ready = _with_parents(generation, results, outcome, listener)
-            if ready and on_slurm:
-                queue.submit(ready, results, study.slurm, resources, listener)
-                if later:
-                    text = f"{counted(later, 'run')} left to submit after the parents end"
-                    listener(Event("note", text=text))
-                if not wait:
-                    break
-                listener(Event("note", text="Watching. Ctrl-C or logging out leaves it running."))
-                outcome.failures |= queue.watch(ready, results, listener, stop)
-            elif ready:
-                outcome.failures |= Pool(results, slots, resources.threads, listener).run(
-                    ready, stop
-                )
-    for job in planned:
-        reason = outcome.failures.get(job.name, "")
-        with suppress(FileError):  # named already, as this run's failure
-            if results.run(job.name).exists():
-                outcome.rows += requested_rows(results.run(job.name), job.requests, reason)
-    if not wait:
-        outcome.states = _states(planned, results)
-    elif results.runs():
-        outcome.write_reports([results], with_figures)
+    With `dry_run`, or on Slurm without `wait`, it returns each run's state in place of its rows.
+    """
+    resources = Resources(device, workers, runs_per_gpu, threads, stack)
+    results = Results(Path(out))
+    study = load_study(config, _with_scoring(overrides, lengths, extend), results.path, trust_code)
+    jobs = plan(study.cells, results)
+    _say_what_is_left_out(study.cells)
+    if dry_run:
+        return Outcome(instead=_states(jobs, results, force))
+    if not wait and not slurm:
+        raise InputError("only a sweep on Slurm can return without waiting")
+    place: Place = study.slurm if slurm else "workers"
+    with showing_progress(progress, force) as listener:
+        outcome = _carry_out(jobs, place, resources, listener, study.report, force, wait)
+    if wait:
+        outcome.write_reports([results], figures)
+    else:
+        outcome.instead = _states(jobs, results)
     return outcome
 
 
-def _states(planned: list[Job], results: Results, force: bool = False) -> list[dict[str, Any]]:
-    """The state of each run, and the estimated cost of the rest. Writes nothing."""
-    queued, states = queue.queued_runs(results), []
-    for job in planned:
-        folder = results.run(job.name)
-        found, detail = folder.status(job.requests)
-        entry: dict[str, Any] = {"run": job.name, "state": found, "detail": detail}
-        if job.name in queued and found not in ("done", "diverged"):
-            entry |= {"state": "queued", "detail": queued[job.name]}
-        if force and folder.exists():
-            entry["detail"] = "--force would discard it"
-        work = preflight.remaining(job, folder, force)
-        memory = PROCESS_BYTES + sum(preflight.needs(*work).values())
-        states.append(
-            {**entry, "core_seconds": round(preflight.core_seconds(*work)), "bytes": memory}
-        )
-    return states
+def _carry_out(
+    jobs: list[Job],
+    place: Place,
+    resources: Resources,
+    listener: Listener,
+    report: ReportSettings | None = None,
+    force: bool = False,
+    wait: bool = True,
+) -> Outcome:
+    """Nothing is written or discarded until every check has passed."""
+    results = next((job.folder.results for job in jobs if not job.score_only), None)
+    if results:
+        results.check_usable()
+    work = [preflight.remaining(job, force) for job in jobs]
+    preflight.check_sound(work)
+    if isinstance(place, SlurmSettings):  # whose nodes are not like this machine
+        sbatch.check_available()
+        if force:
+            sbatch.check_accepted(place, resources)
+    else:
+        cores = min(resources.workers or len(jobs), devices.usable_cores()) or 1
+        preflight.check_cost(work, devices.choose_device(resources.device), cores, listener)
+    if force:
+        state.discard(job.folder for job in jobs)
+    if results:
+        results.keep_report_settings(report)
+        if len(jobs) == 1:
+            results.mark_latest(jobs[0].name)
 
-
-def _still_needed(
-    planned: list[Job], results: Results, outcome: Outcome, listener: Listener
-) -> list[Job]:
-    """The jobs that a worker could take further."""
-    statuses = [state.reopen(job, results.run(job.name)) for job in planned]
-    done = sum(status.state == "done" for status in statuses)
-    listener(Event("planned", completed=done, total=len(planned)))
-    needed = []
-    for job, status in zip(planned, statuses, strict=True):
-        if status.reason:
-            # Not --force, which would discard every other run of the sweep too.
-            advice = f" (to train it again, delete {results.run(job.name).path})"
-            outcome.failures[job.name] = status.reason + advice * (status.state == "diverged")
-            listener(Event("failed", job.name, outcome.failures[job.name]))
-        elif status.state != "done":
-            needed.append(job)
-    return needed
-
-
-def _with_parents(
-    jobs: list[Job], results: Results, outcome: Outcome, listener: Listener
-) -> list[Job]:
-    """Those that can start. The others fail, since their parents have."""
+    outcome = Outcome(failures=execute(jobs, place, resources, _described(listener, jobs), wait))
     for job in jobs:
-        folder = results.run(job.name)
-        problem = preflight.lacking_parent(job, results)
-        if problem and preflight.remaining(job, folder).trains:
-            outcome.failures[job.name] = state.record_loss(job, folder, problem).reason
-            listener(Event("failed", job.name, problem))
-    return [job for job in jobs if job.name not in outcome.failures]
+        with suppress(FileError):  # named already, as this run's failure
+            if job.folder.exists():
+                reason = outcome.failures.get(job.name, "")
+                outcome.rows += requested_rows(job.folder, job.requests, reason)
+    for row in outcome.rows:
+        if row.status == "nonfinite" and row.run not in outcome.failures:
+            outcome.failures[row.run] = str(row.reason)
+            listener(Event("note", row.run, str(row.reason)))
+    return outcome
+
+
+def _place_to_score(jobs: list[Job], resources: Resources) -> Place:
+    """A worker takes seconds to start, and knows a run by its name, which copies share."""
+    unscored = [job for job in jobs if job.status().state != "done"]
+    has_copies = len({job.name for job in jobs}) < len(jobs)
+    return "here" if len(unscored) < 2 or resources.workers == 1 or has_copies else "workers"
+
+
+def _with_scoring(overrides: OverrideSource, lengths: Lengths, extend: object) -> Overrides:
+    keys = {"eval.lengths": lengths, "eval.extend": extend}
+    given = {key: value for key, value in keys.items() if value is not None}
+    return read_overrides(overrides) + read_overrides(given)
+
+
+def _say_what_is_left_out(configs: list[Config]) -> None:
+    for note in dict.fromkeys(note for config in configs for note in config.left_out()):
+        warn(note)
+
+
+def _states(jobs: list[Job], results: Results, force: bool = False) -> list[dict[str, Any]]:
+    """The state of each run, and the estimated cost of the rest. Writes nothing."""
+    queued = queue.queued_runs(results)
+    states = []
+    for job in jobs:
+        status = job.status()
+        entry: dict[str, Any] = {"run": job.name, "state": status.state, "detail": status.reason}
+        if job.name in queued and status.state not in ("done", "diverged"):
+            entry |= {"state": "queued", "detail": queued[job.name]}
+        if force and job.folder.exists():
+            entry["detail"] = "--force would discard it"
+        work = preflight.remaining(job, force)
+        states.append({**entry, "core_seconds": round(work.core_seconds), "bytes": work.bytes})
+    return states
 
 
 def verdict_on(row: Row) -> str:
@@ -317,21 +285,19 @@ def verdict_on(row: Row) -> str:
     return {True: ", solved", False: ", NOT solved", None: ""}[verdict([row])]
 
 
-def _with_scores(listener: Listener, planned: list[Job], results: Results) -> Listener:
-    """Adds the score at the training length to the event that a run is done."""
-    jobs = {job.name: job for job in planned}
+def _described(listener: Listener, jobs: list[Job]) -> Listener:
+    """Adds what sets a run apart to its events, and its score to the event that it is done."""
+    by_name = {job.name: job for job in jobs}
+    runs = [(json.dumps(job.config.to_dict()), json.dumps(job.config.code)) for job in jobs]
+    differs = dict(zip((job.name for job in jobs), what_differs(runs), strict=True))
 
     def relay(event: Event) -> None:
         if event.kind == "done":
+            job = by_name[event.run]
             with suppress(FileError):
-                (row,) = requested_rows(results.run(event.run), jobs[event.run].requests[:1])
-                event = replace(event, text=f"{headline(row)} at {row.length}{verdict_on(row)}")
-        listener(event)
+                (row,) = requested_rows(job.folder, job.requests[:1])
+                if row.status == "ok":
+                    event = replace(event, text=f"{headline(row)} at {row.length}{verdict_on(row)}")
+        listener(replace(event, differs=differs.get(event.run, "")))
 
     return relay
-
-
-def _with_differences(listener: Listener, planned: list[Job]) -> Listener:
-    runs = [(json.dumps(job.config.to_dict()), json.dumps(job.config.code)) for job in planned]
-    differs = dict(zip((job.name for job in planned), what_differs(runs), strict=True))
-    return lambda event: listener(replace(event, differs=differs.get(event.run, "")))

@@ -1,32 +1,45 @@
-"""list, sample, check, show and predict: the commands that train nothing."""
+"""The commands that train nothing and read no table."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from operator import index
 from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
 
 from posx import devices
-from posx.config.load import OverrideSource, load_parts, read_length
+from posx.commands import several
+from posx.config.components import encoding_from
+from posx.config.evaluation import read_length
+from posx.config.json_schema import config_schema
+from posx.config.load import OverrideSource, preset_files
 from posx.config.parse import Node
-from posx.config.presets import preset_files
 from posx.diagnostics.checks.subjects import run_checks, subjects
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding
-from posx.encodings.structure import coordinates
+from posx.encodings.structure import coordinates as coordinates_of
 from posx.errors import InputError
+from posx.model.build import new_encoding
 from posx.store.folders import Results
 from posx.store.runs import Run, open_run, stored_config
+from posx.study import load_parts
 from posx.tasks import TASKS
 from posx.tasks.base import UNSCORED, Task
 from posx.training.batches import held_out_batch, testing
 
+Spec = str | Path | type | Mapping[str, Any]  # an encoding or a task, as a config names it
+
 _MOST_TOKENS = 2**26
 
 
+def schema() -> dict[str, Any]:
+    """The JSON Schema of a config."""
+    return config_schema()
+
+
 def catalogue() -> dict[str, list[dict[str, Any]]]:
+    """The `encodings`, `tasks` and `presets` that `posx list` shows."""
     encodings = [
         {
             "name": name,
@@ -60,22 +73,24 @@ def _summary(cls: type) -> str:
     return (inspect.getdoc(cls) or "").splitlines()[0]
 
 
-@dataclass(frozen=True)
-class Samples:
-    task: Task
-    examples: list[dict[str, list[int]]]  # `tokens` and `targets`, and any `columns` and `segments`
+class Samples(list[dict[str, list[int]]]):
+    task: Task  # which can spell their tokens
 
 
 @devices.pinned()
 def sample(
-    task: object,
-    length: int | str,
-    count: int,
-    seed: int,
-    overrides: OverrideSource,
-    with_coordinates: bool,
+    task: Spec = "copy",
+    length: int | str = 32,
+    overrides: OverrideSource = None,
+    *,
+    count: int = 1,
+    seed: int = 0,
+    coordinates: bool = False,
 ) -> Samples:
-    """The first examples of the test at this length, with the targets that count."""
+    """A task's test examples, each with its `tokens` and the `targets` that count.
+
+    `coordinates` adds the `columns` and `segments` into which the task's separators cut them.
+    """
     size = read_length(length, train_length=64)
     if not 0 < count * size <= _MOST_TOKENS:
         raise InputError(f"--count {count}: from 1 example to {_MOST_TOKENS:,} tokens in all")
@@ -89,35 +104,80 @@ def sample(
     counted = batch.targets[:, -(built.fixed_targets or size) :]
     targets = F.pad(counted, (size - counted.shape[1], 0), value=UNSCORED)
     fields = {"tokens": batch.tokens, "targets": targets}
-    if with_coordinates:
-        fields["columns"], fields["segments"], _ = coordinates(batch.tokens, built.separators)
-    examples = [{key: rows[n].tolist() for key, rows in fields.items()} for n in range(count)]
-    return Samples(built, examples)
+    if coordinates:
+        fields["columns"], fields["segments"], _ = coordinates_of(batch.tokens, built.separators)
+    samples = Samples({key: rows[n].tolist() for key, rows in fields.items()} for n in range(count))
+    samples.task = built
+    return samples
 
 
-@devices.pinned()
 def check(
-    specs: Sequence[object],
-    overrides: OverrideSource,
-    device_name: str,
-    on_finding: Callable[[dict[str, Any]], None] = lambda _: None,
-) -> list[dict[str, Any]]:
-    device, findings = devices.choose_device(device_name), []
-    for subject in subjects(specs, overrides):
-        for finding in run_checks(subject, device):
-            on_finding(finding)
-            findings.append(finding)
-    return findings
+    encodings: Spec | Sequence[Spec] = (), overrides: OverrideSource = None, *, device: str = "auto"
+) -> Iterator[dict[str, Any]]:
+    """Test encodings or tasks, by default each built-in encoding. A row is one check."""
+    with devices.pinned():
+        chosen = devices.choose_device(device)
+        for subject in subjects(several(encodings), overrides):
+            yield from run_checks(subject, chosen)
 
 
 @devices.pinned()
-def show(subject: str, out: Path, **options: Any) -> dict[str, Any]:
+def load_run(
+    path: str | Path, *, out: str | Path = "results", device: str = "cpu", trust_code: bool = False
+) -> Run:
+    """A trained run, with its `config`, `model`, `name`, `path` and `predict`."""
+    folder = Results(Path(out)).find(path)
+    return open_run(folder, stored_config(folder, trust_code), devices.choose_device(device))
+
+
+def build_encoding(
+    spec: Spec,
+    width: int,
+    heads: int,
+    layers: int,
+    train_length: int,
+    *,
+    seed: int = 0,
+    max_position: int | None = None,
+    separators: Sequence[int] = (),
+) -> Encoding:
+    """The encoding that a config's `encoding:` value names, as it starts a run of this seed."""
+    component, sizes = encoding_from(
+        spec,
+        width=index(width),
+        heads=index(heads),
+        layers=index(layers),
+        train_length=index(train_length),
+        max_position=max_position,
+        separators=separators,
+    )
+    return new_encoding(component, sizes, seed)
+
+
+@devices.pinned()
+def show(
+    subject: str | Path,
+    overrides: OverrideSource = None,
+    *,
+    length: int | str | None = None,
+    width: int | None = None,
+    positions: Sequence[int | str] | None = None,
+    shift: int | None = None,
+    out: str | Path = "results",
+    device: str = "auto",
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Draw an encoding, or find out why a run fails. Returns the measurements and the `files`."""
     from posx.diagnostics.show import show  # which imports matplotlib
 
-    return show(subject, out, **options)
-
-
-@devices.pinned()
-def load_run(reference: str | Path, out: Path, device_name: str, trust_code: bool) -> Run:
-    folder = Results(out).find(reference)
-    return open_run(folder, stored_config(folder, trust_code), devices.choose_device(device_name))
+    return show(
+        str(subject),
+        Path(out),
+        length=length,
+        width=width,
+        positions=positions,
+        shift=shift,
+        overrides=overrides,
+        device=device,
+        trust_code=trust_code,
+    )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from posx.config.presets import SCHEMA_FILE, preset_files
+from posx.config.load import SCHEMA_FILE, preset_files
 from posx.store import files
 from posx.store.folders import Results
 
@@ -61,7 +61,6 @@ class Mine(posx.Encoding):
 _PLUGIN_SWEEP = """\
 # Your own encoding, beside two baselines
 # yaml-language-server: $schema=./posx.schema.json
-recipe: 2
 grid:
   seed: [0, 1, 2]
   task: [copy, recall]
@@ -70,8 +69,9 @@ report: {baseline: alibi}
 """
 
 
-def create_study(folder: Path) -> dict[str, list[str]]:
-    """The files that were written, and those that were there already."""
+def init(folder: str | Path = ".") -> dict[str, list[str]]:
+    """Write the presets and a Makefile for a new study. Returns the files `written` and `kept`."""
+    folder = Path(folder)
     Results(folder / "configs").check_usable()
     contents = {
         folder / "configs" / path.name: path.read_text("utf-8")

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from posx import limits
-from posx.config.components import PluginFinder, is_plugin
+from posx.config.components import Component, PluginFinder, is_plugin
+from posx.config.parse import Node
 from posx.config.plugins import Plugin
 from posx.config.run_config import Config, Evaluation
-from posx.config.sections import read_section
-from posx.config.validation import under
+from posx.config.sections import EvalSettings
+from posx.config.validation import located_in, under
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding
 from posx.encodings.methods import WINDOW, target_of
@@ -21,12 +22,14 @@ from posx.tasks import TASKS
 from posx.tasks.base import Task
 
 _DEFAULT_MULTIPLES = (1, 2, 4, 8, 16, 32)
+# Test-time methods by their names. A user's has its file, and is named by its stem and hash.
+Methods = dict[str, Plugin | None]
 
 
-def with_eval(config: Config, data: Any, find_plugin: PluginFinder) -> Config:
+def with_eval(config: Config, settings: EvalSettings, methods: Methods) -> Config:
     """The same run, with this as its `eval:` section."""
-    settings = read_section("eval", data, config.recipe)
-    task, trained = config.build_task(), config.longest_trained
+    task = config.build_task()
+    trained = config.longest_trained
     positions = config.longest_input
     if settings.lengths is None:
         multiples = _DEFAULT_MULTIPLES[: 3 if config.pretrained else None]
@@ -45,12 +48,11 @@ def with_eval(config: Config, data: Any, find_plugin: PluginFinder) -> Config:
             f"{lengths[-1]} tokens can't get distinct positions out of encoding.randomized, "
             f"{positions}; raise that, or score shorter lengths",
         )
-    found = dict(_read_method(config, word.strip(), find_plugin) for word in settings.extend)
-    methods = {name: plugin for name, plugin in found.items() if plugin}
+    plugins = {name: plugin for name, plugin in methods.items() if plugin}
     with under("eval.task"):
         overrides = [_resolve_override(config, options, lengths) for options in settings.task]
     evaluation = Evaluation(
-        lengths, settings.examples, settings.seed, list(found), overrides, settings.every, methods
+        lengths, settings.examples, settings.seed, list(methods), overrides, settings.every, plugins
     )
     return replace(config, eval=evaluation)
 
@@ -66,9 +68,11 @@ def check_length(key: str, length: int, task: Task, name: str) -> None:
         )
 
 
-def _read_method(config: Config, word: str, find: PluginFinder) -> tuple[str, Plugin | None]:
-    if word in config.eval.methods:
-        return word, config.eval.methods[word]
+def read_methods(words: list[str], encoding: Component, find_plugin: PluginFinder) -> Methods:
+    return dict(_read_method(word.strip(), encoding, find_plugin) for word in words)
+
+
+def _read_method(word: str, encoding: Component, find: PluginFinder) -> tuple[str, Plugin | None]:
     if is_plugin(word):
         try:
             plugin = find("eval.extend", word)
@@ -76,7 +80,7 @@ def _read_method(config: Config, word: str, find: PluginFinder) -> tuple[str, Pl
         except InputError as error:
             raise OptionError("eval.extend", str(error)) from error
         return f"{Path(plugin.path).stem}@{plugin.sha256[:6]}", plugin
-    classes = [*ENCODINGS.values(), *(m.cls for m in (config.encoding, *config.encoding.parts))]
+    classes = [*ENCODINGS.values(), *(m.cls for m in (encoding, *encoding.parts))]
     known = [*dict.fromkeys(method for cls in classes for method in cls.extensions), WINDOW]
     if word.lower() not in known:
         raise OptionError("eval.extend", f"unknown '{word.lower()}'; {suggest(word, known)}")
@@ -112,6 +116,12 @@ def _resolve_override(
     if "path" in options and config.task.reads_data:
         checked["path"] = options["path"]  # with its hash, if it has one
     return checked
+
+
+def read_length(length: int | str, train_length: int) -> int:
+    """The value of a command's --length."""
+    with located_in(Node(length, f"--length {length}")):
+        return parse_length(str(length), train_length)
 
 
 def parse_length(text: str, train_length: int) -> int:

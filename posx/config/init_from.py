@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import product
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -12,47 +11,29 @@ from posx.config.components import Component
 from posx.config.identity import across_seeds, digest, is_named, spell
 from posx.config.run_config import Config
 from posx.config.sections import Parent
+from posx.config.settings import Settings
 from posx.errors import OptionError, warn
 
 KEY = "train.init_from"
-_NAMES_A_DIGEST = re.compile(r"-s\d+-[0-9a-f]+$")
+_NAMES_A_HASH = re.compile(r"-s\d+-[0-9a-f]+$")
 _NAMES_A_SEED = re.compile(r"-s\d+(-[0-9a-f]*)?$")
 
 
-class Origin(NamedTuple):
-    summary: Parent
-    encoding: Component  # whose derived defaults the child keeps
-    parent: Config | None = None  # None once it has been removed
-
-
-def answers_to(config: Config, reference: str) -> bool:
-    return reference == config.label or is_named(config.name, reference)
-
-
-def started_from(child: Config, reference: str) -> bool:
-    """Whether the reference may mean this stored run's parent. Release 0.2 kept no label of it."""
-    if not (parent := child.parent):
-        return False
-    if is_named(parent.run, name := Path(reference).name):
-        return parent.seed == child.seed or bool(_NAMES_A_SEED.search(name))
-    return parent.seed == child.seed and parent.label in (reference, None)
-
-
-def choose(
-    reference: str, found: Sequence[Config], seed: int, task: Component, encoding: Component
-) -> Config | None:
-    """The one of these runs that the reference means, for a child with these settings."""
+def choose(child: Settings, runs: Sequence[Config]) -> Config | None:
+    """The one of these runs that the child's `train.init_from` means."""
+    reference = str(child.train.init_from)
+    found = [run for run in runs if reference == run.label or is_named(run.name, reference)]
     if not _NAMES_A_SEED.search(reference):
-        found = [config for config in found if config.seed == seed]
-    if not _NAMES_A_DIGEST.search(reference):
+        found = [config for config in found if config.seed == child.seed]
+    if not _NAMES_A_HASH.search(reference):
         # Or the same config, run again, could take its own earlier run for the parent.
         found = [config for config in found if config.label == reference or not config.parent]
     preferences: list[Callable[[Config], bool]] = [
         lambda config: config.label == reference,
         lambda config: config.parent is None,
-        lambda config: config.task.label == task.label,
-        lambda config: is_same(config.encoding, encoding),
-        lambda config: config.encoding.label == encoding.label,
+        lambda config: config.task.label == child.task.label,
+        lambda config: is_same(config.encoding, child.encoding),
+        lambda config: config.encoding.label == child.encoding.label,
     ]
     for is_preferred in preferences:
         found = [config for config in found if is_preferred(config)] or found
@@ -61,7 +42,8 @@ def choose(
     return found[0] if found else None
 
 
-def origin_of(parent: Config, child_encoding: Component) -> Origin:
+def with_parent(child: Settings, parent: Config) -> Settings:
+    """With what a run keeps of its parent in place of the reference to it."""
     if parent.pretrained:
         problem = (
             f"{parent.encoding_label} is a pretrained model, which posx scores but can't train"
@@ -74,11 +56,14 @@ def origin_of(parent: Config, child_encoding: Component) -> Origin:
         seed=parent.seed,
         length=parent.longest_trained,
         steps=parent.train.steps + (parent.parent.steps if parent.parent else 0),
-        same_encoding=is_same(parent.encoding, child_encoding),
+        same_encoding=is_same(parent.encoding, child.encoding),
         sized_for=parent.sizes.train_length,
         label=parent.label or "",
     )
-    return Origin(summary, parent.encoding, parent)
+    # A trained model needs no easy start.
+    growth = child.train.growth_share if "train.growth_share" in child.written else 0
+    train = child.train.model_copy(update={"init_from": summary, "growth_share": growth})
+    return replace(child, train=train, encoding=with_defaults_of(parent.encoding, child.encoding))
 
 
 def is_same(one: Component, other: Component) -> bool:
@@ -88,7 +73,7 @@ def is_same(one: Component, other: Component) -> bool:
 
 
 def _source(cls: type) -> tuple[str, str]:
-    return cls.__module__, cls.__name__  # a plug-in's module is named by its digest
+    return cls.__module__, cls.__name__  # a plug-in's module is named by its hash
 
 
 def with_defaults_of(parent: Component, child: Component) -> Component:

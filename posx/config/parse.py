@@ -5,6 +5,7 @@ so each field converts its own value.
 """
 
 import json
+import os.path
 from collections.abc import KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -80,6 +81,11 @@ class Node:
         return replace(self, value={**children, path[0]: child._put(path[1:], new)})
 
 
+def expanded(name: str | Path) -> Path:
+    """With `~` as the home folder. Unlike `Path.expanduser`, it does not fail if there is none."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def decode(content: bytes, path: Path) -> str:
     found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_CHARSETS)
     try:
@@ -111,7 +117,8 @@ def read_override(text: str) -> tuple[str, Node]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise InputError(f"--set {text}: write KEY=VALUE, such as train.steps=200")
-    key, where = key.strip(), f"--set {text}"
+    key = key.strip()
+    where = f"--set {text}"
     if key == "label" and value.strip()[:1] not in ("", "'", '"') and value.strip() != "null":
         return key, Node(value.strip(), where)
     return key, _Parser(where, Path(), numbered=False).parse(value)
@@ -119,7 +126,9 @@ def read_override(text: str) -> tuple[str, Node]:
 
 class _Parser:
     def __init__(self, name: str, folder: Path, numbered: bool) -> None:
-        self.name, self.folder, self.numbered = name, folder, numbered
+        self.name = name
+        self.folder = folder
+        self.numbered = numbered
         self.nodes = 0
 
     def parse(self, text: str) -> Node:
@@ -193,7 +202,8 @@ class _Parser:
                     f"and {line + 1}; keep one"
                 )
             else:
-                lines[key.value], own[key.value] = line, child
+                lines[key.value] = line
+                own[key.value] = child
         return {**merged, **own}
 
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> InputError:

@@ -1,8 +1,6 @@
-"""Numbered sets of defaults. A released recipe never changes: better defaults get a new number.
+"""Numbered sets of training settings. A recipe never changes: better ones get a new number.
 
-A user's file names only what it changes, so a changed default would rename and retrain their
-study. The defaults of encodings and tasks, derived ones included, are frozen in the same way.
-A key that a recipe lacks is null, which must mean "as before the key existed".
+A key that a recipe lacks is null, and is then no part of a run's name.
 """
 
 from typing import Any
@@ -48,6 +46,7 @@ _SECOND: Recipe = {
 }
 
 RECIPES: dict[int, Recipe] = {1: _FIRST, 2: _SECOND}
+DEFAULT_RECIPE = 2
 
 
 def over_recipe(number: int, section: str, data: Any) -> Any:

@@ -1,139 +1,80 @@
-"""From one cell's values to its config, with every default filled in and every value checked."""
+"""From settings to a config: fitting their values together, and filling in those that follow."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from posx import limits
 from posx.config import init_from
-from posx.config.components import Component, PluginFinder, fit_encoding, read_component
-from posx.config.data import check_unchanged
+from posx.config.components import Component, fit_encoding
 from posx.config.evaluation import check_length, with_eval
+from posx.config.identity import DATA_KEY
 from posx.config.plugins import Plugin
-from posx.config.pretrained import KEY as PRETRAINED
 from posx.config.pretrained import ModelCard
 from posx.config.run_config import Config, Evaluation, backbone_parameters, build_task
-from posx.config.sections import (
-    SECTION_KEYS,
-    SECTIONS,
-    ModelSettings,
-    Parent,
-    TopLevel,
-    TrainSettings,
-    read_section,
-)
-from posx.config.validation import under, validate
+from posx.config.sections import ModelSettings, Parent, TrainSettings
+from posx.config.settings import Settings, read_settings
+from posx.config.validation import under
 from posx.encodings.base import NO_OPTIONS, Encoding, Sizes
 from posx.encodings.rope import RoPE
-from posx.errors import OptionError, printable, suggest, unwarned, warn
+from posx.errors import OptionError, suggest, unwarned
 from posx.tasks.base import Task
 from posx.tasks.metrics import BITS_PER_BYTE
 from posx.tasks.text import Text
 
-__all__ = ["Config", "Resolvers", "check_unchanged", "resolve", "restore"]
-
 _UNSET = Evaluation([], 0, 0, [], [])
 _PRETRAINED_SCORED = 512  # bytes of text; a large model's pass is too slow to spend on 32
 
-# Takes what `train.init_from` says, and the child's seed, task and encoding.
-ParentFinder = Callable[[str, int, Component, Component], init_from.Origin]
+
+def resolve(settings: Settings) -> Config:
+    """Any parent or pretrained model must have been found already. Raises OptionError."""
+    card = settings.model.pretrained
+    config = _pretrained_run(settings, card) if isinstance(card, ModelCard) else _own_run(settings)
+    return with_eval(config, settings.eval, settings.methods)
 
 
-@dataclass(frozen=True)
-class Resolvers:
-    """How a config reaches the things that it names."""
-
-    find_plugin: PluginFinder
-    find_parent: ParentFinder | None = None
-    locate_data: Callable[[str], str] = str
-    find_model: Callable[[str], ModelCard] | None = None
+def restore(stored: dict[str, Any], plugins: dict[str, Plugin], code: dict[str, Any]) -> Config:
+    """From a config's `to_dict()`, `plugins` and `code`. It needs no data and no parent."""
+    with unwarned():
+        config = resolve(read_settings(stored, lambda key, _: plugins[key]))
+    return replace(config, data=code.get(DATA_KEY), training_revision=code["training"])
 
 
-def resolve(data: dict[str, Any], around: Resolvers) -> Config:
-    """Raises OptionError."""
-    parts = ("encoding", "task", *SECTIONS)
-    rest = {key: value for key, value in data.items() if key not in parts}
-    top = validate(TopLevel, "", rest, [*parts, "grid", "slurm", "report", *SECTION_KEYS])
-    recipe = top.recipe or 1
-    model, train = (read_section(name, data.get(name), recipe) for name in ("model", "train"))
-    task = read_component("task", data.get("task", {}), around.find_plugin)
-    if task.reads_data and getattr(task.options, "path", None):
-        task = task.with_options(path=around.locate_data(task.options.path))
-    label = " ".join(printable(top.label or "").split()) or None
-    if model.pretrained:
-        if isinstance(model.pretrained, str) and not around.find_model:
-            raise OptionError(PRETRAINED, "this command doesn't take it; use `posx sweep`")
-        _refuse_training_keys(data)
-        if top.seed:
-            warn("seed does nothing for a pretrained model; for other examples, set eval.seed")
-        config = _pretrained_run(model, train, "length" in _given(data, "train"), task, around)
-        config = replace(config, label=label, recipe=top.recipe or config.recipe)
-        return with_eval(config, data.get("eval"), around.find_plugin)
-    encoding = read_component("encoding", data.get("encoding", {}), around.find_plugin)
-    origin = None
-    if isinstance(train.init_from, str):
-        assert around.find_parent
-        origin = around.find_parent(train.init_from, top.seed, task, encoding)
-        encoding = init_from.with_defaults_of(origin.encoding, encoding)
-        # A trained model needs no easy start.
-        growth = train.growth_share if "growth_share" in data["train"] else 0
-        train = train.model_copy(update={"init_from": origin.summary, "growth_share": growth})
+def _own_run(settings: Settings) -> Config:
+    model = settings.model
+    train = settings.train
     with under("task"):
-        built = build_task(task, {})
+        task = build_task(settings.task, {})
     encoding, sizes = fit_encoding(
-        encoding,
+        settings.encoding,
         width=model.width,
         heads=model.heads,
         layers=model.layers,
-        train_length=_length_to_size_for(train, encoding),
-        separators=built.separators,
+        train_length=_length_to_size_for(train, settings.encoding),
+        separators=task.separators,
         sink=model.sink,
     )
-    _check_size(model, train, built, encoding, sizes)
-    train = train.model_copy(update={"min_length": _shortest_length(train, built, task.name)})
-    config = Config(encoding, task, label, top.seed, model, train, _UNSET, sizes, recipe)
-    if origin and origin.parent:
-        init_from.check_fit(origin.parent, config)
-        config = replace(config, parent_folder=origin.parent.folder)
-    return with_eval(config, data.get("eval"), around.find_plugin)
-
-
-def restore(
-    settings: dict[str, Any], plugins: dict[str, Plugin], data: str | None = None
-) -> Config:
-    """The inverse of `Config.to_dict`. It needs neither the run's data nor its parent."""
-    with unwarned():
-        return replace(resolve(settings, Resolvers(lambda key, _: plugins[key])), data=data)
-
-
-def _given(data: dict[str, Any], section: str) -> list[str]:
-    return [key for key, value in (data.get(section) or {}).items() if value is not None]
-
-
-def _refuse_training_keys(data: dict[str, Any]) -> None:
-    if data.get("encoding") not in (None, {"name": "pretrained"}):  # which is how a run stores it
-        problem = "a pretrained model has its own; remove this, or change that with eval.extend"
-        raise OptionError("encoding", problem)
-    keys = [f"{section}.{key}" for section in ("model", "train") for key in _given(data, section)]
-    keys += ["eval.every"] * (
-        isinstance(data.get("eval"), dict) and "every" in _given(data, "eval")
+    _check_size(model, train, task, encoding, sizes)
+    shortest = _shortest_length(train, task, settings.task.name)
+    return Config(
+        encoding=encoding,
+        task=settings.task,
+        label=settings.label,
+        seed=settings.seed,
+        model=model,
+        train=train.model_copy(update={"min_length": shortest}),
+        eval=_UNSET,
+        sizes=sizes,
+        recipe=settings.recipe,
     )
-    for key in keys:
-        if key not in (PRETRAINED, "train.length", "train.precision"):
-            raise OptionError(key, "posx scores a pretrained model as it is, so remove this")
 
 
-def _pretrained_run(
-    model: ModelSettings, train: TrainSettings, has_length: bool, task: Component, around: Resolvers
-) -> Config:
+def _pretrained_run(settings: Settings, card: ModelCard) -> Config:
     """A run of no steps, whose sizes are near enough to the model's for estimates and checks."""
-    card = model.pretrained
-    if not isinstance(card, ModelCard):
-        assert card and around.find_model
-        card = around.find_model(card)
-    if not (length := train.length if has_length else card.length):
+    length = settings.train.length if "train.length" in settings.written else card.length
+    if not length:
         raise OptionError("train.length", f"give the length that {card.label} was trained at")
     card.check_length(length, "train.length")
+    task = settings.task
     is_text = issubclass(task.cls, Text) and task.cls.generate is Text.generate
     if is_text and "scored" not in task.options.model_fields_set:
         task = task.with_options(scored=min(_PRETRAINED_SCORED, length // 2))
@@ -146,13 +87,21 @@ def _pretrained_run(
     if card.rope:
         encoding = replace(encoding, cls=RoPE, options=RoPE.Options.model_validate({}))
     shape = card.model_dump(include={"layers", "width", "heads"})
-    model = model.model_copy(update={**shape, "ff_ratio": 4, "pretrained": card})
     # Not auto, since in bf16 pythia-70m's log-probabilities move by 0.8.
-    precision = train.precision.replace("auto", "float32")
-    train = train.model_copy(update={"length": length, "steps": 0, "precision": precision})
+    precision = settings.train.precision.replace("auto", "float32")
+    no_steps = {"length": length, "steps": 0, "precision": precision}
     last = length - 1
-    sizes = Sizes(card.width, card.heads, card.layers, length, last, last, built.separators)
-    return Config(encoding, task, None, 0, model, train, _UNSET, sizes, recipe=2)
+    return Config(
+        encoding=encoding,
+        task=task,
+        label=settings.label,
+        seed=0,
+        model=settings.model.model_copy(update={**shape, "ff_ratio": 4}),
+        train=settings.train.model_copy(update=no_steps),
+        eval=_UNSET,
+        sizes=Sizes(card.width, card.heads, card.layers, length, last, last, built.separators),
+        recipe=settings.recipe,
+    )
 
 
 def _length_to_size_for(train: TrainSettings, encoding: Component) -> int:
@@ -198,3 +147,11 @@ def _check_size(
         raise OptionError(
             "train.batch_size", f"batch_size x length may be at most {limits.STEP_TOKENS:,} tokens"
         )
+
+
+def __getattr__(name: str) -> Any:
+    from importlib import import_module
+
+    if name != "check_unchanged":
+        raise AttributeError(name)
+    return getattr(import_module("posx.store.data"), name)

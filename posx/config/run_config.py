@@ -39,7 +39,7 @@ class Evaluation:
     extend: list[str]
     task: list[dict[str, Any]]
     every: int | None = None
-    # Users' test-time methods, by their names in `extend`: the file's stem, @, and its digest.
+    # Users' test-time methods, by their names in `extend`: the file's stem, @, and its hash.
     methods: dict[str, Plugin] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -60,8 +60,8 @@ class Config:
     sizes: Sizes
     recipe: int  # where the defaults came from; the values are in the name, and this is not
     data: str | None = None  # the fingerprint of any data that the task reads
-    folder: str | None = None  # of a stored run that another starts from
-    parent_folder: str | None = None
+    parent_folder: str | None = None  # unless the parent is a run of the same grid
+    training_revision: int = TRAINING_REVISION  # a stored run keeps its own
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, which are valid as a config."""
@@ -87,9 +87,9 @@ class Config:
 
     @property
     def code(self) -> dict[str, int | str]:
-        """What trains the run: revision numbers, and digests of plug-ins and of data."""
+        """What trains the run: revision numbers, and hashes of plug-ins and of data."""
         return {
-            "training": TRAINING_REVISION,
+            "training": self.training_revision,
             **{key: part.cls.revision for key, part in self.components.items()},
             **{key: plugin.sha256 for key, plugin in self.plugins.items()},
             **({DATA_KEY: self.data} if self.data else {}),
@@ -97,8 +97,9 @@ class Config:
 
     @cached_property
     def name(self) -> str:
-        fingerprint = digest(training_settings(self.to_dict(), self.code))
-        return f"{readable_name(self.encoding, self.task, self.seed)}-{fingerprint}"
+        readable = f"{self.encoding.name[:32]}-{self.task.name[:32]}-s{self.seed}"
+        safe = re.sub(r"[^A-Za-z0-9_-]", "_", readable).lstrip("-")
+        return f"{safe}-{digest(training_settings(self.to_dict(), self.code))}"
 
     @property
     def parent(self) -> Parent | None:
@@ -161,7 +162,8 @@ class Config:
 
     def left_out(self) -> list[str]:
         """Says which of the variants that `eval` asks for don't apply to this run."""
-        notes, task = [], self.task.name
+        notes = []
+        task = self.task.name
         if methods := [name for name in self.eval.extend if not self._can_extend(name)]:
             tuned = f" as trained under {self.train.extend}" if self.train.extend else ""
             notes.append(
@@ -199,13 +201,6 @@ class Config:
         return method in encoding.cls.applicable_extensions(encoding.options)
 
 
-def readable_name(encoding: Component, task: Component, seed: int) -> str:
-    """A run's name, up to its hash."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", f"{encoding.name[:32]}-{task.name[:32]}-s{seed}").lstrip(
-        "-"
-    )
-
-
 def build_task(task: Component, overrides: dict[str, Any]) -> Task:
     options = task.options
     if overrides:
@@ -225,5 +220,8 @@ def backbone_parameters(model: ModelSettings, task: Task) -> int:
     """Without the encoding's."""
     width = model.width
     layer = (4 + 2 * model.ff_ratio + model.gate) * width**2 + 2 * width
-    layer += model.canon * 4 * (5 + model.ff_ratio) * width + model.sink * model.heads
+    if model.canon:
+        layer += 4 * (5 + model.ff_ratio) * width
+    if model.sink:
+        layer += model.heads
     return model.layers * layer + (2 * task.vocab_size + 1) * width

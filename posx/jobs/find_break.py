@@ -5,13 +5,18 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from posx import devices
 from posx.config.identity import ScoreRequest
+from posx.config.plugins import describe_error
 from posx.jobs.executor import Executor
 from posx.jobs.plan import Job
+from posx.jobs.progress import Event, Listener
+from posx.jobs.signals import stop_on_signals
+from posx.jobs.slots import Resources
 from posx.reports.data.rows import Row, run_rows
-from posx.store.folders import RunFolder
 
-_FURTHEST, _FURTHEST_PRETRAINED = 256, 8  # times the training length, unless the user names one
+_FURTHEST = 256  # times the training length, unless the user names one
+_FURTHEST_PRETRAINED = 8
 _MOST_BYTES_IN_A_TOKEN = 6  # on average over a text
 _CLOSE_ENOUGH = 1.03
 
@@ -27,20 +32,43 @@ def bracket(holds: Callable[[int], bool], first: int, last: int) -> tuple[int | 
         return low, None
     while high > max(low + 1, _CLOSE_ENOUGH * low):
         middle = (low + high) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
+        if holds(middle):
+            low = middle
+        else:
+            high = middle
     return low, high
 
 
 def find_breaks(
-    job: Job, limit: int | None, folder: RunFolder, executor: Executor
-) -> list[dict[str, Any]]:
-    """One for each variant that the job asks for."""
-    config, record = job.config, folder.read_record()
+    jobs: list[Job], is_capped: bool, resources: Resources, listener: Listener
+) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """A break for each variant of each job, and the reason for each run whose search failed.
+
+    With `is_capped`, a search ends at the job's longest length.
+    """
+    device = devices.choose_device(resources.device)
+    breaks = []
+    failures = {}
+    with stop_on_signals() as stop:
+        executor = Executor(device, resources.threads or devices.usable_cores(), listener, stop)
+        for job in jobs:
+            limit = job.config.eval.lengths[-1] if is_capped else None
+            try:
+                breaks += executor.when_free(partial(_breaks_of, job, limit, executor))
+            except (Exception, SystemExit) as error:
+                failures[job.name] = describe_error(error)
+                listener(Event("failed", job.name, failures[job.name]))
+    return breaks, failures
+
+
+def _breaks_of(job: Job, limit: int | None, executor: Executor) -> list[dict[str, Any]]:
+    config = job.config
+    record = job.folder.read_record()
 
     @cache
     def row_at(request: ScoreRequest, length: int) -> Row:
-        found = executor.score_aside(Job(config, [replace(request, length=length)]), folder)
-        return run_rows(record, folder.read_scores(record.name)[0], [found])[0]
+        found = executor.score_for_search(replace(job, requests=[replace(request, length=length)]))
+        return run_rows(record, job.folder.read_scores(record.name)[0], [found])[0]
 
     firsts = {request.variant: request for request in reversed(job.requests)}
     breaks = []

@@ -4,12 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from posx.config.identity import ScoreRequest, across_seeds, digest
 from posx.config.plugins import Plugin
-from posx.config.resolve import Config, restore
+from posx.config.resolve import restore
+from posx.config.run_config import Config
 from posx.encodings.base import common_option
+from posx.store.folders import Results, RunFolder, Status
 from posx.training import cost
 
 _LARGEST_STACK = 64
@@ -20,10 +23,22 @@ _MEMORY_SHARE = 0.5  # the estimate is rough, and the allocator keeps blocks of 
 class Job:
     config: Config
     requests: list[ScoreRequest]
+    folder: RunFolder
+    score_only: bool = False  # it trains nothing, and leaves the run's record as it is
 
     @property
     def name(self) -> str:
         return self.config.name
+
+    @property
+    def parent_folder(self) -> RunFolder | None:
+        if not self.config.parent:
+            return None
+        beside = self.folder.path.parent / self.config.parent.run
+        return RunFolder(Path(self.config.parent_folder or beside))
+
+    def status(self) -> Status:
+        return self.folder.status(self.requests)
 
     def to_message(self) -> dict[str, Any]:
         """Plain values for another process. They carry each plug-in's source, not just its path."""
@@ -32,29 +47,31 @@ class Job:
             "settings": config.to_dict(),
             "plugins": {key: vars(plugin) for key, plugin in config.plugins.items()},
             "methods": {name: vars(plugin) for name, plugin in config.eval.methods.items()},
-            "data": config.data,
+            "code": config.code,
             "parent_folder": config.parent_folder,
             "requests": [vars(request) for request in self.requests],
+            "folder": str(self.folder.path.absolute()),
+            "score_only": self.score_only,
         }
 
     @classmethod
     def from_message(cls, message: dict[str, Any]) -> "Job":
-        plugins, methods = (
-            {key: Plugin(**fields) for key, fields in message[kind].items()}
-            for kind in ("plugins", "methods")
-        )
-        config = restore(message["settings"], plugins, message["data"])
+        plugins = {key: Plugin(**fields) for key, fields in message["plugins"].items()}
+        methods = {name: Plugin(**fields) for name, fields in message["methods"].items()}
+        config = restore(message["settings"], plugins, message["code"])
         config = replace(_with_methods(config, methods), parent_folder=message["parent_folder"])
-        return cls(config, [ScoreRequest(**fields) for fields in message["requests"]])
+        requests = [ScoreRequest(**fields) for fields in message["requests"]]
+        return cls(config, requests, RunFolder(Path(message["folder"])), message["score_only"])
 
 
-def plan(configs: Iterable[Config]) -> list[Job]:
+def plan(configs: Iterable[Config], results: Results) -> list[Job]:
     """One job for each distinct run, with every score that any of its cells asks for."""
     jobs: dict[str, Job] = {}
     for config in configs:
-        job = jobs.get(config.name, Job(config, []))
+        job = jobs.get(config.name, Job(config, [], results.run(config.name)))
         requests = list(dict.fromkeys([*job.requests, *config.score_requests()]))
-        jobs[config.name] = Job(_with_methods(job.config, config.eval.methods), requests)
+        merged = _with_methods(job.config, config.eval.methods)
+        jobs[config.name] = replace(job, config=merged, requests=requests)
     return list(jobs.values())
 
 
@@ -63,9 +80,9 @@ def generations(jobs: list[Job]) -> list[list[Job]]:
     found = []
     while jobs:
         names = {job.name for job in jobs}
-        waits = [bool(job.config.parent and job.config.parent.run in names) for job in jobs]
-        found.append([job for job, wait in zip(jobs, waits, strict=True) if not wait])
-        jobs = [job for job, wait in zip(jobs, waits, strict=True) if wait]
+        waiting = {job.name for job in jobs if job.config.parent and job.config.parent.run in names}
+        found.append([job for job in jobs if job.name not in waiting])
+        jobs = [job for job in jobs if job.name in waiting]
     return found
 
 

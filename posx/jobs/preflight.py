@@ -2,21 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from posx import devices
 from posx.config.identity import digest
-from posx.config.load import Study
 from posx.config.plugins import describe_error
-from posx.config.resolve import Config
 from posx.diagnostics.checks.causality import require_causal
 from posx.errors import FileError, InputError, PosxError, counted, warn
-from posx.jobs.plan import Job, plan
+from posx.jobs.plan import Job
 from posx.jobs.progress import Event, Listener
-from posx.store.folders import Results, RunFolder
-from posx.store.runs import parent_folder
 from posx.tasks import checked
 from posx.tasks.streams import Stream
 from posx.training import cost
@@ -30,66 +27,96 @@ class Work(NamedTuple):
     job: Job  # with only the scores that are missing
     trains: bool
 
+    @property
+    def core_seconds(self) -> float:
+        if not self.trains and not self.job.requests:
+            return 0
+        return cost.core_seconds(self.job.config, self.job.requests, None if self.trains else 0)
 
-def check_study(study: Study, jobs: list[Job], results: Results, afresh: bool) -> list[Work]:
-    """Returns what is left to do, whose cost is still to be checked against this machine."""
-    results.check_usable()
-    work = [remaining(job, results.run(job.name), afresh) for job in jobs]
-    _check_tasks(jobs)
-    _check_parents(work, results)
-    check_causality(work)
-    say_if_trained_under_another_recipe(study, jobs, results)
-    return work
+    @property
+    def memory(self) -> dict[str, int]:
+        """The bytes of its largest stage, by the keys that would lower them."""
+        stages = []
+        if self.trains:
+            stages.append(cost.training_bytes(self.job.config))
+        if self.job.requests:
+            stages.append(cost.scoring_bytes(self.job.config, self.job.requests))
+        return max(stages, key=lambda stage: sum(stage.values()), default={})
+
+    @property
+    def bytes(self) -> int:
+        return cost.PROCESS_BYTES + sum(self.memory.values())
 
 
-def remaining(job: Job, folder: RunFolder, afresh: bool = False) -> Work:
-    try:
-        record = None if afresh or not folder.exists() else folder.read_record()
-    except PosxError:
-        record = None
+def remaining(job: Job, afresh: bool = False) -> Work:
+    folder = job.folder
+    record = None
+    if not afresh and folder.exists():
+        with suppress(FileError):
+            record = folder.read_record()
     if record is None or not record.trained:
-        return Work(job, True)
-    if job.config.parent:
-        folder.warn_if_stale(parent_folder(job.config, folder))
+        return Work(job, not job.score_only)
+    folder.warn_if_stale(job.parent_folder)
     if job.config.eval.every and not folder.validation_path.exists():
         warn("eval.every does nothing for a run that is already trained")
     missing = [request for request in job.requests if not folder.read_score(request, record)]
-    return Work(Job(job.config, missing), False)
+    return Work(replace(job, requests=missing), False)
 
 
-def core_seconds(job: Job, trains: bool) -> float:
-    if not trains and not job.requests:
-        return 0
-    return cost.core_seconds(job.config, job.requests, None if trains else 0)
+def check_sound(work: Sequence[Work]) -> None:
+    _check_tasks([job for job, _ in work])
+    _check_parents(work)
+    _check_causality(work)
 
 
-def needs(job: Job, trains: bool) -> dict[str, int]:
-    """The bytes of the job's largest stage, by the keys that would lower them."""
-    stages = [cost.training_bytes(job.config)] if trains else []
-    stages += [cost.scoring_bytes(job.config, job.requests)] if job.requests else []
-    return max(stages, key=lambda stage: sum(stage.values()), default={})
-
-
-def _check_memory(work: Sequence[Work], device: torch.device) -> None:
+def check_cost(work: Sequence[Work], device: torch.device, cores: int, listener: Listener) -> None:
     limit = devices.usable_memory(device)
-    for job, trains in work:
-        parts = needs(job, trains)
-        if parts and (total := cost.PROCESS_BYTES + sum(parts.values())) > limit:
+    for one in work:
+        if one.memory and one.bytes > limit:
             where = "this GPU has" if device.type == "cuda" else "posx can have at most"
             raise InputError(
-                f"{job.name} needs about {_gigabytes(total)} of memory, and {where} "
-                f"{_gigabytes(limit)}; lower {max(parts, key=parts.__getitem__)}"
+                f"{one.job.name} needs about {_gigabytes(one.bytes)} of memory, and {where} "
+                f"{_gigabytes(limit)}; lower {max(one.memory, key=one.memory.__getitem__)}"
             )
+    seconds = sum(one.core_seconds for one in work) / cores
+    if device.type == "cpu" and seconds >= _LONG_SECONDS:  # posx has no measured rate for a GPU
+        estimate = f"{_duration(seconds)} on {counted(cores, 'core')}"
+        listener(Event("note", text=f"By a rough estimate, this will take {estimate}"))
+
+
+def lacking_parent(job: Job) -> str | None:
+    folder = job.parent_folder
+    if not folder:
+        return None
+    if not folder.exists():
+        return f"its parent is not at {folder.path}"
+    with suppress(FileError):
+        if folder.read_record().trained and folder.weights_path.exists():
+            return None
+    return f"its parent, {folder.path.name}, has no trained weights"
+
+
+def summary(seconds: float, most_bytes: int) -> str:
+    text = f"By a rough estimate, what is left takes {_duration(seconds)} on one CPU core"
+    cores = devices.usable_cores()
+    if cores > 1:
+        text += f" ({_duration(seconds / cores)} if all {cores} here share it)"
+    text += f", and the largest run needs {_gigabytes(most_bytes)}"
+    limit = devices.usable_memory(torch.device("cpu"))
+    if most_bytes > limit:
+        text += f", which does not fit in the {_gigabytes(limit)} here"
+    return f"{text}."
 
 
 def _check_tasks(jobs: Sequence[Job]) -> None:
-    """Try each task of the user's, so that a slip does not show only after the training."""
+    """Try each task of the user's, so that a mistake does not show only after the training."""
     for job in {(job.config.task.plugin, job.config.task.label): job for job in jobs}.values():
         config = job.config
-        if not config.task.plugin:
+        if not config.task.plugin or job.score_only:
             continue
         try:
-            task, length = config.build_task(), config.train.length
+            task = config.build_task()
+            length = config.train.length
             checked.generate(task, length, Stream("trial", count=8))
             if config.train.curriculum:
                 checked.generate(task, length, Stream("trial", count=8), length)
@@ -100,57 +127,26 @@ def _check_tasks(jobs: Sequence[Job]) -> None:
             raise PosxError(describe_error(error)) from error
 
 
-def check_causality(work: Sequence[Work]) -> None:
+def _check_causality(work: Sequence[Work]) -> None:
     """Once for each plug-in that is about to train, and each user's method that is to score."""
-    suspects = {}
+    configs = {}
     for job, trains in work:
         config = job.config
         if trains or any(request.extend in config.eval.methods for request in job.requests):
             settings = config.to_dict()
             parts = [settings[key] for key in ("encoding", "task", "model")]
-            suspects[digest([*parts, config.code, [*config.eval.methods]])] = config
-    for config in suspects.values():
+            configs[digest([*parts, config.code, [*config.eval.methods]])] = config
+    for config in configs.values():
         require_causal(config)
 
 
-def _check_parents(work: Sequence[Work], results: Results) -> None:
+def _check_parents(work: Sequence[Work]) -> None:
     """A parent must be trained already, or be among the jobs."""
     planned = {job.name for job, _ in work}
     for job, trains in work:
-        outside = trains and job.config.parent and job.config.parent.run not in planned
-        if outside and (problem := lacking_parent(job, results)):
+        is_outside = trains and job.config.parent and job.config.parent.run not in planned
+        if is_outside and (problem := lacking_parent(job)):
             raise InputError(f"train.init_from: {job.name} can't start: {problem}")
-
-
-def lacking_parent(job: Job, results: Results) -> str | None:
-    if not job.config.parent:
-        return None
-    folder = parent_folder(job.config, results.run(job.name))
-    if not folder.exists():
-        return f"its parent is not at {folder.path}"
-    with suppress(FileError):
-        if folder.read_record().trained and folder.weights_path.exists():
-            return None
-    return f"its parent, {job.config.parent.run}, has no trained weights"
-
-
-def _warning_of_time(work: Sequence[Work], device: torch.device, cores: int) -> str:
-    """Nothing for short work, or on a GPU, for which posx has no measured rate."""
-    seconds = sum(core_seconds(job, trains) for job, trains in work) / cores
-    if device.type != "cpu" or seconds < _LONG_SECONDS:
-        return ""
-    return f"By a rough estimate, this will take {_duration(seconds)} on {counted(cores, 'core')}"
-
-
-def summary(seconds: float, most_bytes: int) -> str:
-    cores = devices.usable_cores()
-    text = f"By a rough estimate, what is left takes {_duration(seconds)} on one CPU core"
-    if most_bytes > (limit := devices.usable_memory(torch.device("cpu"))):
-        ending = f", which does not fit in the {_gigabytes(limit)} here"
-    else:
-        ending = ""
-    shared = f" ({_duration(seconds / cores)} if all {cores} here share it)" if cores > 1 else ""
-    return f"{text}{shared}, and the largest run needs {_gigabytes(most_bytes)}{ending}."
 
 
 def _duration(seconds: float) -> str:
@@ -162,28 +158,3 @@ def _duration(seconds: float) -> str:
 
 def _gigabytes(count: int) -> str:
     return f"{count / 1e9:,.1f} GB"
-
-
-def check_cost(work: list[Work], device: torch.device, cores: int, listener: Listener) -> None:
-    _check_memory(work, device)
-    if text := _warning_of_time(work, device, cores):
-        listener(Event("note", text=text))
-
-
-def say_if_trained_under_another_recipe(study: Study, planned: list[Job], results: Results) -> None:
-    """A preset that moved to a new recipe would otherwise retrain a whole study without a word."""
-    if not results.runs() or any(results.run(job.name).exists() for job in planned):
-        return
-    for recipe, configs in study.under_earlier_recipes():
-        if found := sum(results.run(job.name).exists() for job in plan(configs)):
-            warn(
-                f"{results.path} has {counted(found, 'run')} of this config under recipe {recipe}, "
-                f"and none under recipe {planned[0].config.recipe}; to go on with those, pass "
-                f"--set recipe={recipe}"
-            )
-            return
-
-
-def say_what_is_left_out(configs: list[Config]) -> None:
-    for note in dict.fromkeys(note for config in configs for note in config.left_out()):
-        warn(note)

@@ -1,159 +1,227 @@
-"""Every change to a run's state. No other module writes a run's files."""
+"""Every change to a run's files, which only the holder of its lock can make."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Literal
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
-from posx.config.plugins import describe_error
+import yaml
+from pydantic import BaseModel
+
+from posx.config.plugins import RUN_RECORD, describe_error
 from posx.config.pretrained import ModelCard
+from posx.config.run_config import Config
 from posx.errors import Diverged, FileError, PosxError, warn
 from posx.jobs.plan import Job
+from posx.store import files, tensors
 from posx.store.files import Busy
-from posx.store.folders import RunFolder, Status
+from posx.store.folders import RunFolder, Status, plugin_paths
 from posx.store.migrate import NewerFormat
-from posx.store.records import Failure, Provenance, Score, Trained
-from posx.store.writer import RunWriter, locked
+from posx.store.records import FORMAT_VERSION, Failure, Provenance, RunRecord, Score, Trained
+from posx.tasks.metrics import EXACT_MATCH
 from posx.training.cost import step_operations
 from posx.training.trainer import Trainer
-
-
-def inspect(job: Job, folder: RunFolder) -> Status:
-    """How the job itself came out: a trained run is judged only by the scores that it asks for."""
-    status = folder.status(job.requests)
-    if not folder.exists() or status.state == "unreadable":
-        return status
-    if not (record := folder.read_record()).trained:
-        return status
-    scores = [folder.read_score(request, record) for request in job.requests]
-    if not all(scores):
-        failure = record.failure
-        return Status(failure.status, failure.reason) if failure else Status("unscored")
-    reasons = [found.reason for found in scores if found and found.reason]
-    return Status("diverged", reasons[0]) if reasons else Status("done")
 
 
 class Claim:
     """A run that this process holds, and so may take further."""
 
-    def __init__(self, job: Job, writer: RunWriter) -> None:
-        self.job, self.folder, self._writer = job, writer.folder, writer
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.folder = job.folder
 
-    def register(self) -> None:
-        """Make the run's folder, or bring its label and scoring settings up to date."""
-        self._writer.remove_leftovers()
-        if self.folder.exists():
-            self._writer.update(settings=self.job.config.to_dict())
-        else:
-            self._writer.create(self.job.config)
-        self.trust_plugins()
-
-    def trust_plugins(self) -> None:
-        for plugin in self.job.config.plugins.values():
+    def open(self) -> None:
+        """Make the run's folder, or bring its record up to date and forget an earlier failure."""
+        config = self.job.config
+        _remove_leftovers(self.folder.path)
+        if not self.folder.exists():
+            _create(self.folder.path, config)
+        for plugin in config.plugins.values():
             plugin.remember()
-
-    def retry(self) -> None:
-        """Forget an earlier failure, unless the same would happen again."""
         failure = self.folder.read_record().failure
-        if failure and failure.status == "diverged":
+        if failure and failure.status == "diverged":  # the same would happen again
             raise Diverged(failure.reason)
-        self._writer.update(failure=None)
+        if not self.job.score_only:
+            label = config.encoding_label
+            self._update(settings=config.to_dict(), encoding_label=label, failure=None)
+
+    def forget_failure(self) -> None:
+        self._update(failure=None)
 
     def begin(self, provenance: Provenance) -> None:
-        self._writer.update(provenance=provenance)
+        self._update(provenance=provenance)
 
     def adopt(self, card: ModelCard, provenance: Provenance) -> None:
         """A pretrained model is trained already, and its weights stay where they are."""
         trained = Trained(
             steps=0, seconds=0, validation_loss=None, weights=card.hash, parameters=card.parameters
         )
-        self._writer.update(provenance=provenance, trained=trained)
+        self._update(provenance=provenance, trained=trained)
 
     def save(self, trainer: Trainer, history: dict[str, Any]) -> None:
-        tensors, notes = trainer.state_dict()
-        self._writer.write_tensors(self.folder.checkpoint_path, tensors, {**notes, **history})
+        values, notes = trainer.state_dict()
+        tensors.write(self.folder.checkpoint_path, self.job.name, values, {**notes, **history})
         self._write_curves(trainer)
 
     def finish(self, trainer: Trainer, validation_loss: float, history: dict[str, Any]) -> None:
         """`history` has the fields of `Trained` that the trainer doesn't know."""
-        weights = trainer.result.state_dict()
-        checksum = self._writer.write_tensors(self.folder.weights_path, weights, {})
+        model = trainer.result
+        checksum = tensors.write(self.folder.weights_path, self.job.name, model.state_dict(), {})
         self._write_curves(trainer)
         trained = Trained(
             steps=trainer.step,
             seconds=round(trainer.seconds, 2),
             validation_loss=validation_loss,
-            parameters=sum(parameter.numel() for parameter in trainer.result.parameters()),
+            parameters=sum(parameter.numel() for parameter in model.parameters()),
             weights=checksum,
             operations=trainer.step * step_operations(trainer.config),
             **history,
         )
-        self._writer.update(trained=trained)
+        self._update(trained=trained)
         self.folder.checkpoint_path.unlink(missing_ok=True)
 
-    def store(self, score: Score, aside: bool = False) -> None:
-        if method := self.job.config.eval.methods.get(score.request.extend or ""):
-            self._writer.write_method(str(score.request.extend), method.source)
-        self._writer.write_score(score, aside)
+    def store(self, score: Score, of_search: bool = False) -> None:
+        name = score.request.extend or ""
+        if method := self.job.config.eval.methods.get(name):
+            # For the record only: posx never runs this copy.
+            files.write_atomically(self.folder.path / "extend" / f"{name}.py", method.source)
+        path = self.folder.score_path(score.request, of_search)
+        files.write_json(path, score.model_dump(mode="json"))
 
     def fail(self, error: BaseException) -> str:
-        """Record the error, and return its message."""
+        """Record the error, and return its message. One of `posx eval` leaves the run as it was."""
         reason = describe_error(error)
-        status: Literal["failed", "diverged"]
-        status = "diverged" if isinstance(error, Diverged) else "failed"
+        if self.job.score_only:
+            return reason
+        failure = Failure(
+            status="diverged" if isinstance(error, Diverged) else "failed", reason=reason
+        )
         try:
-            self._writer.update(failure=Failure(status=status, reason=reason))
+            self._update(failure=failure)
         except FileError as unwritten:
             warn(f"the failure itself was not recorded: {unwritten}")
         return reason
 
+    def _update(self, **changes: Any) -> None:
+        old = self.folder.read_record()
+        new = old.model_copy(update=changes)
+        if new != old:
+            current = new.model_copy(update={"format_version": FORMAT_VERSION})
+            _write_record(self.folder.path, current)
+
     def _write_curves(self, trainer: Trainer) -> None:
-        self._writer.write_lines(self.folder.curve_path, trainer.curve)
+        _write_lines(self.folder.curve_path, trainer.curve)
         if trainer.validation:
-            self._writer.write_lines(self.folder.validation_path, trainer.validation)
+            _write_lines(self.folder.validation_path, trainer.validation)
+
+
+def locked(folder: RunFolder) -> AbstractContextManager[None]:
+    """Raises Busy at once if another process holds the run."""
+    # Beside the folder, so that it can be held before the run exists and while it is replaced.
+    return files.holding(folder.path.parent / ".locks" / folder.path.name, wait=False)
 
 
 @contextmanager
-def claimed(job: Job, folder: RunFolder) -> Iterator[Claim]:
-    """Raises Busy at once if another process holds the run."""
-    with locked(folder) as writer:
-        yield Claim(job, writer)
+def claimed(job: Job) -> Iterator[Claim]:
+    """Raises Busy if another process holds the run, and Diverged if it can't go on."""
+    with locked(job.folder):
+        claim = Claim(job)
+        claim.open()
+        yield claim
 
 
-def reopen(job: Job, folder: RunFolder) -> Status:
-    """Ready a run for a sweep that is starting. The result has a reason only if it can't go on."""
-    status = inspect(job, folder)
-    if status.state == "unreadable":
+def reopen(job: Job) -> Status:
+    """Ready a run for work that is starting. The result has a reason only if it can't go on."""
+    status = job.status()
+    if status.state in ("unreadable", "diverged"):
         return status
-    if status.state == "diverged" and not folder.read_record().trained:
-        return status
-    if folder.exists():
-        with suppress(Busy, FileError), claimed(job, folder) as claim:
-            claim.register()
-            claim.retry()
+    if job.folder.exists():
+        with suppress(Busy, FileError), claimed(job):
+            status = job.status()
     return Status(status.state)
 
 
-def record_loss(job: Job, folder: RunFolder, reason: str) -> Status:
+def record_loss(job: Job, reason: str) -> Status:
     """Note that the process with this job is gone, unless it had finished all the same."""
-    status = inspect(job, folder)
+    status = job.status()
     if status.state in ("done", "diverged"):
         return status
-    with suppress(PosxError), claimed(job, folder) as claim:
-        claim.register()
+    with suppress(PosxError), claimed(job) as claim:
         claim.fail(PosxError(reason))
     return Status("failed", reason)
 
 
 def discard(folders: Iterable[RunFolder]) -> None:
-    """What --force does first: delete all of the runs, or none if any can't be."""
+    """Delete all of the runs, or none if any can't be."""
+    present = [folder for folder in folders if folder.exists()]
     with ExitStack() as held:
-        writers = [held.enter_context(locked(folder)) for folder in folders if folder.exists()]
-        for writer in writers:
+        for folder in present:
+            held.enter_context(locked(folder))
             try:
-                writer.folder.read_record()
+                folder.read_record()
             except NewerFormat:
                 raise
             except FileError:
                 continue
-        for writer in writers:
-            writer.remove()
+        for folder in present:
+            _remove(folder.path)
+
+
+def _create(path: Path, config: Config) -> None:
+    """The folder appears whole, or not at all."""
+    task = config.build_task()
+    metrics = list(task.report_metrics)
+    if config.pretrained:  # which has to guess the task's format, so few answers are whole
+        metrics.sort(key=lambda key: key == EXACT_MATCH.key)
+    notes = [member.cls.note for member in (config.encoding, *config.encoding.parts)]
+    record = RunRecord(
+        format_version=FORMAT_VERSION,
+        name=config.name,
+        settings=config.to_dict(),
+        code=config.code,
+        encoding_label=config.encoding_label,
+        task_label=config.task.label,
+        note="; ".join(filter(None, notes)),
+        metrics=metrics,
+        data=task.describe_data() if config.data else None,
+    )
+    draft = files.temporary_beside(path)
+    try:
+        for key, place in plugin_paths(record.settings).items():
+            files.write_atomically(draft / place, config.plugins[key].source)
+        _write_record(draft, record)
+        with files.writing(path):
+            draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _remove(path: Path) -> None:
+    hidden = files.temporary_beside(path)
+    with files.writing(path):
+        if path.is_symlink():
+            path.unlink()
+        else:
+            path.rename(hidden)
+    shutil.rmtree(hidden, ignore_errors=True)
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """Delete what a killed writer left."""
+    pattern = f".*{files.TEMPORARY_SUFFIX}"
+    for path in folder.glob(pattern):
+        path.unlink(missing_ok=True)
+    for path in folder.parent.glob(f".{folder.name}{pattern}"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _write_record(folder: Path, record: RunRecord) -> None:
+    # config.yaml is for people. posx reads the copy in run.json, so one rename commits both.
+    text = yaml.safe_dump(record.settings, sort_keys=False, default_flow_style=None)
+    files.write_atomically(folder / "config.yaml", text)
+    files.write_json(folder / RUN_RECORD, record.model_dump(mode="json"))
+
+
+def _write_lines(path: Path, points: Sequence[BaseModel]) -> None:
+    files.write_atomically(path, "".join(f"{point.model_dump_json()}\n" for point in points))

@@ -18,7 +18,7 @@ from posx.jobs.state import Claim
 from posx.model.attention.context import attention_context
 from posx.store import files, tensors
 from posx.store.records import Provenance
-from posx.store.runs import parent_folder, read_weights
+from posx.store.runs import read_weights
 from posx.training.cost import step_operations
 from posx.training.stack import Stack
 from posx.training.trainer import VALIDATION_EXAMPLES, Trainer
@@ -121,8 +121,7 @@ class TrainingRun:
         provenance = provenance_of(config, device, threads, stack)
         self.claim.begin(provenance)
         trainer = Trainer(config, device, provenance.precision)
-        if config.parent:
-            parent = parent_folder(config, self.claim.folder)
+        if parent := self.claim.job.parent_folder:
             trainer.start_from(read_weights(parent))
             trained = parent.read_record().trained
             self.history["parent_weights"] = trained and trained.weights

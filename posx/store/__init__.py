@@ -1,1 +1,1 @@
-"""The files of a results folder. docs/runs.md describes them."""
+"""The files of a results folder, which docs/runs.md describes, and the data that runs read."""

@@ -30,7 +30,8 @@ class Status(NamedTuple):
 
     pending -> started -> unscored -> done
                   |           |
-                  +-----------+-> failed (tried again) or diverged (kept until --force)
+                  +-----------+-> failed (tried again)
+                  +-> diverged (kept until it is deleted)
     """
 
     state: Literal["pending", "started", "unscored", "done", "failed", "diverged", "unreadable"]
@@ -55,10 +56,9 @@ class RunFolder:
         return self.path.exists()
 
     def status(self, wanted: Sequence[ScoreRequest] = ()) -> Status:
-        """It is done once it has the `wanted` scores, and one at the training length.
+        """It is done once it has the `wanted` scores, by default any at the training length.
 
-        A score that is not finite counts against it only if it is of the model as trained: a
-        faulty test-time method must not put a sound run among those that `rm --failed` deletes.
+        A score that is not finite is still a score, and its row says so.
         """
         if not self.exists():
             return Status("pending")
@@ -66,20 +66,17 @@ class RunFolder:
             record = self.read_record()
         except FileError as error:
             return Status("unreadable", str(error))
-        own = [
-            score
-            for score in self.read_scores(record.name)[0]
-            if not (score.request.extend or score.request.task or _is_outdated(score, record))
-        ]
-        if reasons := [score.reason for score in own if score.reason]:
-            return Status("diverged", reasons[0])
         if record.failure:
             return Status(record.failure.status, record.failure.reason)
         if not record.trained:
             return Status("started" if record.provenance else "pending")
-        judged = any(score.request.length == longest_trained(record.settings) for score in own)
-        scored = judged and all(self.read_score(request, record) for request in wanted)
-        return Status("done" if scored else "unscored")
+        if wanted:
+            is_scored = all(self.read_score(request, record) for request in wanted)
+        else:
+            is_scored = any(
+                _is_verdict(score, record) for score in self.read_scores(record.name)[0]
+            )
+        return Status("done" if is_scored else "unscored")
 
     def parent(self) -> "RunFolder | None":
         """Where the run that this one started from would be, in the same results folder."""
@@ -105,12 +102,14 @@ class RunFolder:
         return _parse(RunRecord, migrate.record(_read_fields(path), str(path)), path)
 
     def read_plugins(self, trust_code: bool) -> dict[str, Plugin]:
-        record, plugins = self.read_record(), {}
+        record = self.read_record()
+        plugins = {}
         for key, path in plugin_paths(record.settings).items():
-            plugin = plugins[key] = Plugin.read(self.path / path)
+            plugin = Plugin.read(self.path / path)
             if plugin.sha256 != record.code.get(key):
                 raise files.damaged(Path(plugin.path), "the run was trained with other code")
             plugin.require_trust(trust_code)
+            plugins[key] = plugin
         return plugins
 
     @property
@@ -129,9 +128,9 @@ class RunFolder:
     def validation_path(self) -> Path:
         return self.path / "validation.jsonl"
 
-    def score_path(self, request: ScoreRequest, aside: bool = False) -> Path:
-        """A score that a search tried is kept aside, where no table reads it."""
-        return self.path / ("searches" if aside else "scores") / f"{request.key}.json"
+    def score_path(self, request: ScoreRequest, of_search: bool = False) -> Path:
+        """A score that a search tried is kept apart, where no table reads it."""
+        return self.path / ("searches" if of_search else "scores") / f"{request.key}.json"
 
     def read_curve(self) -> list[CurvePoint]:
         return _read_lines(CurvePoint, self.curve_path)
@@ -147,10 +146,10 @@ class RunFolder:
         return (longest and longest.loss_by_position) or []
 
     def read_score(
-        self, request: ScoreRequest, record: RunRecord, aside: bool = False
+        self, request: ScoreRequest, record: RunRecord, of_search: bool = False
     ) -> Score | None:
         """None if it is missing, damaged or out of date: in each case it can be scored again."""
-        path = self.score_path(request, aside)
+        path = self.score_path(request, of_search)
         if not path.exists():
             return None
         try:
@@ -162,7 +161,8 @@ class RunFolder:
 
     def read_scores(self, name: str) -> tuple[list[Score], list[str]]:
         """The scores, and a message for each file that is none."""
-        scores, problems = [], []
+        scores = []
+        problems = []
         for path in sorted((self.path / "scores").glob("[!.]*")):
             try:
                 scores.append(self._read_score(path, name))
@@ -239,12 +239,20 @@ class Results:
         files.write_atomically(self.path / "runs" / ".latest", name)
 
     def latest(self) -> RunFolder:
-        """The run last asked of `posx train`."""
+        """The run last asked for alone, or else the only one."""
         path = self.path / "runs" / ".latest"
         if path.exists():
             return self.find(Path(files.read_bytes(path).decode(errors="replace").strip()).name)
-        fix = "name a run, or pass --all" if self.runs() else "run `posx train --config rope.yaml`"
-        raise InputError(f"`posx train` has not been run with --out {self.path}; {fix}")
+        runs = self.runs()
+        if not runs:
+            raise InputError(
+                f"there are no runs in {self.path}; run `posx train --config rope.yaml`"
+            )
+        if len(runs) > 1:
+            raise InputError(
+                f"there are {len(runs)} runs in {self.path}; name a run, or pass --all"
+            )
+        return runs[0]
 
 
 def plugin_paths(settings: dict[str, Any]) -> dict[str, Path]:
@@ -254,6 +262,13 @@ def plugin_paths(settings: dict[str, Any]) -> dict[str, Path]:
         parts = settings["encoding"]["parts"]
         named |= {f"encoding.parts.{index}": part["name"] for index, part in enumerate(parts)}
     return {key: Path(key, Path(name).name) for key, name in named.items() if name.endswith(".py")}
+
+
+def _is_verdict(score: Score, record: RunRecord) -> bool:
+    request = score.request
+    is_as_trained = not request.extend and not request.task
+    at_training_length = request.length == longest_trained(record.settings)
+    return is_as_trained and at_training_length and not _is_outdated(score, record)
 
 
 def _is_outdated(score: Score, record: RunRecord) -> bool:

@@ -1,23 +1,21 @@
 """From a run's folder back to its config and its trained model."""
 
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from posx.config.identity import DATA_KEY, is_named
-from posx.config.load import RunFinder
 from posx.config.plugins import RUN_RECORD
-from posx.config.resolve import Config, restore
+from posx.config.resolve import restore
+from posx.config.run_config import Config
 from posx.errors import FileError, OptionError
 from posx.model.build import new_model
 from posx.model.generate import predict
 from posx.model.pretrained.model import Model, PretrainedModel
 from posx.model.transformer import Transformer
 from posx.store import files, tensors
-from posx.store.folders import Results, RunFolder
+from posx.store.folders import RunFolder
 from posx.store.records import RunRecord
 
 
@@ -42,41 +40,14 @@ class TinyRun(Run):
 
 
 def stored_config(folder: RunFolder, trust_code: bool) -> Config:
-    record, plugins = folder.read_record(), folder.read_plugins(trust_code)
-    data = record.code.get(DATA_KEY)
+    record = folder.read_record()
+    plugins = folder.read_plugins(trust_code)
     try:
-        config = restore(record.settings, plugins, str(data) if data else None)
+        config = restore(record.settings, plugins, record.code)
     except OptionError as error:
         raise files.damaged(folder.path / RUN_RECORD, str(error)) from error
     _check_revisions(record, config, folder)
     return config
-
-
-def run_finder(results: Results, trust_code: bool) -> RunFinder:
-    """For `train.init_from`."""
-
-    def find(reference: str | Path) -> list[Config]:
-        if isinstance(reference, Path):
-            folders = [RunFolder(reference)]
-        else:
-            folders = [run for run in results.runs() if _may_be_named(run, reference)]
-        return [
-            replace(stored_config(f, trust_code), folder=str(f.path.resolve())) for f in folders
-        ]
-
-    return find
-
-
-def _may_be_named(folder: RunFolder, reference: str) -> bool:
-    with suppress(FileError):
-        record = folder.read_record()
-        return is_named(record.name, reference) or record.settings.get("label") == reference
-    return False
-
-
-def parent_folder(config: Config, child: RunFolder) -> RunFolder:
-    assert config.parent
-    return RunFolder(Path(config.parent_folder or child.path.parent / config.parent.run))
 
 
 def read_weights(folder: RunFolder) -> tensors.Tensors:
@@ -96,7 +67,8 @@ def open_run(folder: RunFolder, config: Config, device: torch.device) -> Run:
         dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
         loaded = PretrainedModel(card, config.build_task(), dtype)
         return Run(folder.path, folder.read_record().name, config, loaded.to(device).eval())
-    weights, model = read_weights(folder), new_model(config)
+    weights = read_weights(folder)
+    model = new_model(config)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
@@ -107,7 +79,9 @@ def open_run(folder: RunFolder, config: Config, device: torch.device) -> Run:
 def _check_revisions(record: RunRecord, config: Config, folder: RunFolder) -> None:
     """Weights mean the same under any training code, but not under another formula or task."""
     for kind, part in config.components.items():
-        if (then := record.code.get(kind)) != (now := config.code[kind]):
+        then = record.code.get(kind)
+        now = config.code[kind]
+        if then != now:
             raise FileError(
                 f"{record.name} was trained with revision {then} of {part.name}, and this posx has "
                 f"revision {now}. Its stored scores still report; for new ones, use the posx that "

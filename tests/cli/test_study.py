@@ -18,7 +18,7 @@ import yaml
 
 import posx
 from posx.cli.app import app
-from posx.config.presets import SCHEMA_FILE, preset_files
+from posx.config.load import SCHEMA_FILE, preset_files
 from posx.jobs.find_break import bracket
 from posx.training.trainer import Trainer
 from tests.helpers import documented, environment, interrupt_at, python, tiny, weights, write_config

@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import posx
-from posx.config.presets import preset_files
+from posx.config.load import preset_files
 from posx.config.pretrained import ModelCard
 from posx.config.resolve import restore
 from posx.config.sections import EvalSettings, ModelSettings, TrainSettings, minutes_in
 from posx.errors import PosxWarning
 from posx.jobs.plan import plan
+from posx.store.folders import Results
 from posx.study import load_study
 from tests.helpers import ROOT, write_config
 
@@ -103,17 +104,19 @@ def test_presets_are_valid_and_survive_being_stored(preset):
     sizes = {"parameters": 9, "vocab_size": 9, "layers": 1, "width": 8, "heads": 1, "length": 2048}
     card = ModelCard(name="any", hash="0" * 64, rope=True, **sizes)
     for cell in load_study(preset, find_model=lambda name: card).cells:
-        again = restore(json.loads(json.dumps(cell.to_dict())), {}, cell.data)
+        again = restore(json.loads(json.dumps(cell.to_dict())), {}, cell.code)
         assert (again.name, again.encoding.label) == (cell.name, cell.encoding.label)
 
 
 def test_a_grid_is_a_product_and_equal_cells_run_once():
     grid = "grid:\n  encoding: [rope, RoPE, {name: rope, base: 1e4}, t5]\n  seed: [0, 1, '1']\n"
-    assert len(cells(grid)) == 12 and len(plan(cells(grid))) == 4
+    assert len(cells(grid)) == 12 and len(plan(cells(grid), Results(Path()))) == 4
 
 
 def test_cells_that_differ_only_in_scoring_share_a_run():
-    (job,) = plan(cells("grid: [{eval.lengths: [[128]]}, {eval.lengths: [[256]]}]"))
+    (job,) = plan(
+        cells("grid: [{eval.lengths: [[128]]}, {eval.lengths: [[256]]}]"), Results(Path())
+    )
     assert [request.length for request in job.requests] == [64, 128, 256]
 
 
@@ -176,7 +179,7 @@ def loads_or_explains(content, *overrides):
     except posx.PosxError as error:
         assert str(error).startswith(("c.yaml", "--set")) and error.exit_code == 2
     else:
-        assert all(restore(cell.to_dict(), {}).name == cell.name for cell in found)
+        assert all(restore(cell.to_dict(), {}, cell.code).name == cell.name for cell in found)
 
 
 @given(st.dictionaries(KEYS, VALUES, max_size=3))

@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -64,15 +63,9 @@ def test_a_finished_child_opens_after_its_parent_is_removed(cli, encoding):
     parent = Path(posx.train(tiny(recipe=2, label="base", encoding=encoding)).path[0])
     child = posx.train(child_of("base", encoding, length=20))
     shutil.rmtree(parent)
-    for reference in ("base", f"{encoding}-copy", str(parent)):
-        assert posx.train(child_of(reference, encoding, length=20)).run[0] == child.run[0]
-    for other in (child_of("other", encoding, length=20), child_of("base", encoding, length=22)):
-        assert "train it first" in cli("train", "--config", write_config(other), expect=2).err
+    assert posx.evaluate(child.path[0]).status.eq("ok").all()
+    stored = f"{child.path[0]}/config.yaml"
+    assert posx.train(stored).run[0] == child.run[0]
+    assert "can't start" in cli("train", "--force", "--config", stored, expect=2).err
     config = write_config(child_of("base", encoding, length=20))
-    assert "can't start" in cli("train", "--force", "--config", config, expect=2).err
-
-    record = Path(child.path[0], "run.json")
-    released = json.loads(record.read_text())
-    del released["settings"]["train"]["init_from"]["label"]
-    record.write_text(json.dumps(released))
-    assert f"started from {parent.name}" in cli("train", "--config", config).err
+    assert "train it first" in cli("train", "--config", config, expect=2).err

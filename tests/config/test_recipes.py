@@ -23,8 +23,8 @@ def cell(config):
 
 
 def test_the_values_are_in_the_name_and_the_number_is_not(newer):
-    spelled_out = {"train": {"lr": 0.5}, "model": {"qk_norm": True}}
-    assert cell({"recipe": 9}).name == cell(spelled_out).name != cell({}).name
+    spelled_out = {"recipe": 1, "train": {"lr": 0.5}, "model": {"qk_norm": True}}
+    assert cell({"recipe": 9}).name == cell(spelled_out).name != cell({"recipe": 1}).name
     undone = {"recipe": 9, "train": {"lr": 0.02}, "model": {"qk_norm": False}}
     assert cell(undone).name == cell({"recipe": 1}).name == "rope-copy-s0-99b65a5dad5c"
 
@@ -47,28 +47,11 @@ def test_a_recipe_is_stored_and_can_be_swept(cli, newer):
     assert "config.yaml:1: recipe: this posx has no recipe 77" in reply.err
 
 
-@pytest.mark.slow
-def test_a_config_with_no_recipe_gets_one_line_and_a_preset_none(cli):
-    assert cli("sweep", "--dry-run", "--config", write_config({})).err.count("no recipe") == 1
-    for quiet in (("sweep", "--dry-run"), ("sample",), ("show", "nope")):
-        assert "recipe" not in cli(*quiet).err
+def test_a_stored_config_with_no_recipe_still_names_its_own_run():
+    (path,) = (ROOT / "tests" / "data" / "format-1" / "runs").glob("*/config.yaml")
+    assert "recipe" not in path.read_text()
+    assert cell(path).name == path.parent.name
 
 
-@pytest.mark.slow
-def test_runs_of_an_earlier_recipe_are_pointed_out_before_training_again(cli):
-    config = write_config(tiny(recipe=2))
-    cli("train", "--config", config, "--set", "recipe=1")
-    err = cli("sweep", "--config", config, "--tables-only").err
-    assert err.index("--set recipe=1") < err.index("1 to do")
-    assert "recipe=1" not in cli("sweep", "--config", config, "--tables-only").err
-
-
-def test_recipe_2_is_frozen():
-    assert cell({"recipe": 2}).name == "rope-copy-s0-51b7445dd41d"
-
-
-def test_the_note_on_no_recipe_comes_once_in_a_loop(caplog):
-    config = write_config({})
-    for seed in range(3):
-        load_study(config, {"seed": seed})
-    assert caplog.text.count("names no recipe") == 1
+def test_recipe_2_is_frozen_and_is_the_default():
+    assert cell({}).name == cell({"recipe": 2}).name == "rope-copy-s0-51b7445dd41d"

@@ -10,14 +10,11 @@ import pytest
 from posx import devices
 from posx.errors import PosxError
 from posx.jobs.local import pool, worker
-from posx.jobs.plan import plan
 from posx.jobs.signals import StopFlag
 from posx.jobs.slots import Slot
-from posx.jobs.state import inspect
 from posx.store.folders import Results
-from posx.study import load_study
 from posx.training.cost import PROCESS_BYTES
-from tests.helpers import tiny
+from tests.helpers import jobs_in, tiny
 
 GIB = 2**30
 RESULTS = Results(Path("results"))
@@ -27,7 +24,7 @@ STAND_IN = Path(__file__).with_name("stand_in.py").read_text()
 class Box:
     def __init__(self, runs=12, **config):
         rates = [0.001 * (n + 1) for n in range(runs)]
-        self.jobs = plan(load_study(tiny(grid={"train.lr": rates}, **config)).cells)
+        self.jobs = jobs_in(tiny(grid={"train.lr": rates}, **config))
         self.names = [job.name for job in self.jobs]
         self.events = []
 
@@ -36,7 +33,7 @@ class Box:
         box = {"gpus": gpus, "memory": 80 * GIB, "crashing": [], "too_large": [], "diverging": []}
         Path("box.json").write_text(json.dumps({**box, **faults}))
         slots = slots or [Slot("cuda", 1, gpu, stack, optional=True) for gpu in [*gpus] * each]
-        return pool.Pool(RESULTS, slots, 1, self.events.append).run(self.jobs, StopFlag())
+        return pool.Pool(slots, 1, self.events.append).run(self.jobs, StopFlag())
 
     @property
     def notes(self):
@@ -52,7 +49,7 @@ class Box:
 
     @property
     def states(self):
-        return [inspect(job, RESULTS.run(job.name)).state for job in self.jobs]
+        return [job.status().state for job in self.jobs]
 
 
 @pytest.fixture
@@ -146,7 +143,7 @@ def test_a_cpu_stacks_a_few_tiny_runs_while_every_core_has_work(
     box, runs, workers, length, largest
 ):
     config = {"recipe": 2, "train": {"length": length}, "grid": {"seed": list(range(runs))}}
-    box.jobs = plan(load_study(config).cells)
+    box.jobs = jobs_in(config)
     assert box.sweep([], slots=[Slot("cpu", 1, stack=None)] * workers) == {}
     assert max(len(names) for _, names in box.orders) == largest
 

@@ -12,10 +12,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import posx
+from posx.jobs.state import locked
 from posx.model.attention.context import attention_context
 from posx.model.build import new_model
 from posx.store.folders import RunFolder
-from posx.store.writer import locked
 from posx.study import load_study
 from posx.training import cost
 from posx.training.batches import held_out_batch
@@ -134,7 +134,7 @@ def test_the_estimate_of_memory_is_within_a_factor_of_two_of_the_real_peak(setti
     grown = python(
         "import json, re, sys, torch\n"
         "from pathlib import Path\n"
-        "from posx.config.load import load_study\n"
+        "from posx.study import load_study\n"
         "from posx.store import tensors\n"
         "from posx.training.trainer import Trainer\n"
         "status = Path('/proc/self/status')\n"

@@ -15,7 +15,6 @@ import torch
 import posx
 from posx.config.sections import SlurmSettings
 from posx.errors import InputError
-from posx.jobs.plan import plan
 from posx.jobs.signals import StopFlag
 from posx.jobs.slots import Resources
 from posx.jobs.slurm import queue as posx_slurm
@@ -26,6 +25,7 @@ from tests.helpers import (
     ROOT,
     checkpoints,
     documented,
+    jobs_in,
     start,
     tiny,
     wait_for,
@@ -57,7 +57,7 @@ def cluster(monkeypatch):
 
 
 def sizes(config, resources=None, overrides=None, **settings):
-    jobs = plan(load_study(config, overrides).cells)
+    jobs = jobs_in(config, overrides)
     bundles = bundle(jobs, SlurmSettings(**settings), resources or Resources())
     assert sorted(job.name for jobs in bundles for job in jobs) == sorted(job.name for job in jobs)
     return [len(jobs) for jobs in bundles]
@@ -86,7 +86,7 @@ def test_jobs_fill_their_gpus():
 )
 def test_runs_that_can_stack_share_a_job(resources, settings):
     grid = {"train.lr": [0.01, 0.02, 0.03], "encoding": ["rope", "alibi"]}
-    jobs = plan(load_study({"train": {"steps": 10**6}, "grid": grid}).cells)
+    jobs = jobs_in({"train": {"steps": 10**6}, "grid": grid})
     bundles = bundle(jobs, SlurmSettings(**settings), resources)
     assert [[job.name.split("-")[0] for job in jobs] for jobs in bundles] == [
         ["rope"] * 3,
@@ -206,7 +206,7 @@ def mount(monkeypatch, kind):
 def test_files_that_nfs_shows_late_are_no_failure(monkeypatch, kind, lost):
     mount(monkeypatch, kind)
     posx.train(tiny(), out="node", device="cpu")
-    jobs = plan(load_study(tiny(), {"eval.lengths": [28]}).cells)
+    jobs = jobs_in(tiny(), {"eval.lengths": [28]})
     polls = []
 
     def left_the_queue(results):
@@ -223,7 +223,7 @@ def test_files_that_nfs_shows_late_are_no_failure(monkeypatch, kind, lost):
 def test_files_that_never_show_are_a_failure(monkeypatch):
     mount(monkeypatch, "nfs4")
     monkeypatch.setattr(posx_slurm, "_NFS_SECONDS", 0.1)
-    jobs = plan(load_study(tiny()).cells)
+    jobs = jobs_in(tiny())
     failures = posx_slurm.watch(jobs, Results(Path("results")), [].append, StopFlag())
     assert "ended first" in failures[jobs[0].name]
 

@@ -1,6 +1,7 @@
 """Stacks from the job's side: folders, failures, and resuming."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,21 +10,20 @@ from safetensors.torch import load
 
 import posx
 from posx.jobs.executor import Executor
-from posx.jobs.plan import default_stack_size, group_stacks, plan
+from posx.jobs.plan import default_stack_size, group_stacks
 from posx.jobs.signals import Interrupted, stop_on_signals
+from posx.jobs.state import locked
 from posx.store.files import Busy
 from posx.store.folders import Results
-from posx.store.writer import locked
-from posx.study import load_study
 from posx.training.stack import Stack
-from tests.helpers import close, interrupt_at, tiny, weights
+from tests.helpers import close, interrupt_at, jobs_in, tiny, weights
 
 GENTLE = {"train.lr": 0.002}  # at a high rate, training amplifies rounding
 
 
 def jobs_of(overrides=GENTLE, steps=20, **changes):
     config = tiny(steps, **{"recipe": 2, "grid": {"seed": [0, 1, 2]}, **changes})
-    return plan(load_study(config, overrides).cells)
+    return jobs_in(config, overrides)
 
 
 def together(jobs, out="results"):
@@ -31,7 +31,8 @@ def together(jobs, out="results"):
     events = []
     with stop_on_signals() as stop:
         executor = Executor(torch.device("cpu"), 1, events.append, stop)
-        errors = [error for _, error in executor.complete_together(jobs, Results(Path(out)))]
+        there = [replace(job, folder=Results(Path(out)).run(job.name)) for job in jobs]
+        errors = [error for _, error in executor.complete_together(there)]
     return errors, [event.text for event in events if event.kind == "note"]
 
 

@@ -12,7 +12,7 @@ from posx.reports.data.io import read_csv, to_csv
 from posx.reports.data.merge import merge
 from posx.store import migrate
 from posx.store.migrate import parse_variant
-from tests.helpers import ROOT, write_config
+from tests.helpers import ROOT
 from tests.reports.made_up import DATA, cells, made_up_folder, made_up_rows, markdown
 
 TASK = {"name": "x", "end_token": False, "unique": True, "pairs": 8, "filler": "a", "sizes": [1]}
@@ -87,17 +87,6 @@ def test_recipes_are_labelled_by_number_and_by_their_departures(cli, add_run, re
         "rope, train.steps=100",
         "rope, train.steps=4500",
     ]
-
-
-def test_config_reports_the_runs_of_an_earlier_recipe_only_if_it_has_none(cli, add_run, recipe_9):
-    config = write_config({"recipe": 9, "eval": {"lengths": [128]}})
-    add_run([1, 0.25])
-    add_run([1, 1], {"encoding": "t5"})
-    reply = cli("report", "--config", config, "--json", "--tables-only")
-    assert [row["exact_match"] for row in reply.json] == [1, 0.25] and "of recipe 1" in reply.err
-    add_run([1, 0.5], {"recipe": 9})
-    reply = cli("report", "--config", config, "--json", "--tables-only")
-    assert [row["exact_match"] for row in reply.json] == [1, 0.5] and "recipe" not in reply.err
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 
 import posx
+from posx.config.identity import digest, training_settings
 from posx.encodings import ENCODINGS
-from posx.store import migrate
+from posx.store import migrate, tensors
 from posx.tasks import TASKS
 from tests.helpers import ROOT, snapshot, tiny
 
@@ -24,6 +25,20 @@ def test_old_weights_are_never_scored_under_a_new_formula(cli, monkeypatch, revi
     assert snapshot(run) == before
     assert [row["status"] for row in cli("report", "--json", "--tables-only").json] == ["ok"]
     assert posx.train(f"{run}/config.yaml").path[0] != run
+
+
+def test_a_change_to_training_alone_leaves_old_runs_scorable():
+    run = Path(posx.train(tiny()).path[0])
+    before = posx.evaluate(run)
+    shutil.rmtree(run / "scores")
+    record = json.loads((run / "run.json").read_text())
+    record["code"]["training"] = 0
+    name = f"rope-copy-s0-{digest(training_settings(record['settings'], record['code']))}"
+    values, _ = tensors.read(run / "weights.safetensors", run.name)
+    record["trained"]["weights"] = tensors.write(run / "weights.safetensors", name, values, {})
+    (run / "run.json").write_text(json.dumps({**record, "name": name}))
+    after = posx.evaluate(run.rename(run.with_name(name)))
+    assert set(after.run) == {name} and list(after.loss) == list(before.loss)
 
 
 def test_a_corrected_score_replaces_a_stale_one_and_no_other(monkeypatch):

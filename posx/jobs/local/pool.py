@@ -25,7 +25,6 @@ from posx.jobs.slots import (
     share_of_gpu,
 )
 from posx.jobs.state import record_loss, reopen
-from posx.store.folders import Results
 from posx.training.cost import default_threads, peak_bytes
 
 _POLL_SECONDS = 0.1
@@ -46,10 +45,10 @@ class _Seat:
 
 
 class Pool:
-    def __init__(
-        self, results: Results, slots: list[Slot], threads: int | None, listener: Listener
-    ) -> None:
-        self.results, self.slots, self.threads, self.listener = results, slots, threads, listener
+    def __init__(self, slots: list[Slot], threads: int | None, listener: Listener) -> None:
+        self.slots = slots
+        self.threads = threads
+        self.listener = listener
         self.spare_gpus = list(slots[0].spare_gpus)
         self.free_bytes: dict[str, int] = {}  # on each GPU, before the sweep used it
         self.inbox: Inbox = queue.Queue()
@@ -126,7 +125,7 @@ class Pool:
         seat.stacked = len(seat.jobs) > 1
         threads = self.threads or default_threads(seat.jobs[0].config, slot.cores)
         assert seat.worker
-        seat.worker.give(seat.jobs, self.results, threads)
+        seat.worker.give(seat.jobs, threads)
 
     def _receive(self, seat: _Seat, message: Message | None) -> None:
         if message is None:
@@ -159,7 +158,7 @@ class Pool:
         job, gpu = next(job for job in seat.jobs if job.name == name), seat.slot.gpu
         if outcome == "failed" and gpu and may_be_the_gpu(reason):
             seat.broken[name] = reason
-            reopen(job, self.results.run(name))  # the worker marked it failed, perhaps unjustly
+            reopen(job)  # the worker marked it failed, perhaps unjustly
         else:
             seat.jobs.remove(job)
             if outcome == "busy":
@@ -195,7 +194,7 @@ class Pool:
             self.gpu_faults.record_break(job.name, gpu, reason)
         if gpu and not self.gpu_faults.is_hopeless(job.name, self._gpus()):
             self.backlog.put_back([job])
-        elif reason := record_loss(job, self.results.run(job.name), reason).reason:
+        elif reason := record_loss(job, reason).reason:
             self._fail(job.name, reason)
         else:
             self.listener(Event("done", job.name))
@@ -241,7 +240,7 @@ class Pool:
         self.seats.remove(seat)
         self.backlog.put_back(seat.jobs)
         for job in seat.jobs:  # in case its worker marked it failed on the way out
-            reopen(job, self.results.run(job.name))
+            reopen(job)
 
     def _retire(self, seat: _Seat, grace: float = GRACE_SECONDS) -> str:
         """End the slot's worker, and say how it ended."""

@@ -29,7 +29,6 @@ from posx.jobs.progress import Event
 from posx.jobs.signals import Interrupted, StopFlag, stop_on_signals
 from posx.jobs.slots import Slot
 from posx.store.files import Busy
-from posx.store.folders import Results
 
 GRACE_SECONDS = 30
 _EVENT_INTERVAL = 0.2
@@ -97,7 +96,7 @@ def _carry_out(order: dict[str, Any], device: torch.device, channel: _Channel) -
     try:
         jobs = [Job.from_message(message) for message in order["jobs"].values()]
         executor = Executor(device, order["threads"], channel.relay, channel.stop)
-        for job, failure in executor.complete_together(jobs, Results(Path(order["results"]))):
+        for job, failure in executor.complete_together(jobs):
             answer(job.name, failure)
     except Exception as error:
         for name in list(unanswered):
@@ -151,9 +150,9 @@ class WorkerProcess:
         threading.Thread(target=self._forward, args=(inbox,), daemon=True).start()
         self._send({})
 
-    def give(self, jobs: list[Job], results: Results, threads: int) -> None:
+    def give(self, jobs: list[Job], threads: int) -> None:
         messages = {job.name: job.to_message() for job in jobs}
-        self._send({"jobs": messages, "results": str(results.path), "threads": threads})
+        self._send({"jobs": messages, "threads": threads})
 
     def dismiss(self) -> None:
         assert self._process.stdin

@@ -3,7 +3,6 @@
 import signal
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from posx.config.sections import SlurmSettings, minutes_in
@@ -16,8 +15,7 @@ from posx.jobs.progress import Event
 from posx.jobs.signals import Interrupted, stop_on_signals
 from posx.jobs.slots import Resources, count_workers, describe_slots, make_slots
 from posx.jobs.slurm.sbatch import cpus_for, import_submitit
-from posx.jobs.state import inspect, record_loss
-from posx.store.folders import Results
+from posx.jobs.state import record_loss
 from posx.training.cost import core_seconds
 
 _BUNDLE_SECONDS = 600
@@ -31,21 +29,19 @@ class Bundle:
     """What one Slurm job does: a small local sweep."""
 
     jobs: list[dict[str, Any]]
-    results: Path
     resources: Resources
 
     def __call__(self) -> None:
-        results = Results(self.results)
         jobs = [Job.from_message(message) for message in self.jobs]
         try:
             with stop_on_signals(SLURM_WARNING) as stop:
                 slots = make_slots(self.resources, len(jobs))
                 _log_event(Event("note", text=f"Using {describe_slots(slots)}"))
-                Pool(results, slots, self.resources.threads, _log_event).run(jobs, stop)
+                Pool(slots, self.resources.threads, _log_event).run(jobs, stop)
         except PosxError as error:  # the run folders are the only way to tell whoever is watching
             for job in jobs:
-                if not inspect(job, results.run(job.name)).reason:
-                    record_loss(job, results.run(job.name), str(error))
+                if not job.status().reason:
+                    record_loss(job, str(error))
             raise
         except Interrupted:
             # All is saved. After its warning, submitit's own handler requeues the job;

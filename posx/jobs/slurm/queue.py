@@ -18,7 +18,7 @@ from posx.jobs.signals import StopFlag
 from posx.jobs.slots import Resources
 from posx.jobs.slurm import sbatch
 from posx.jobs.slurm.bundles import Bundle, bundle
-from posx.jobs.state import inspect, record_loss
+from posx.jobs.state import record_loss
 from posx.store import files
 from posx.store.folders import Results
 
@@ -62,10 +62,7 @@ def submit(
         if not fresh:
             return
         groups = bundle(fresh, settings, resources)
-        bundles = [
-            Bundle([job.to_message() for job in group], results.path.resolve(), resources)
-            for group in groups
-        ]
+        bundles = [Bundle([job.to_message() for job in group], resources) for group in groups]
         logs, cpus = _ledger_path(results).parent, sbatch.cpus_for(settings, resources)
         ids = sbatch.submit_array(bundles, _job_name(results), logs, settings, cpus)
         placed = {job.name: id for id, group in zip(ids, groups, strict=True) for job in group}
@@ -94,7 +91,7 @@ def watch(jobs: list[Job], results: Results, listener: Listener, stop: StopFlag)
             job.name: left_queue_at.get(job.name, now) for job in jobs if job.name not in queued
         }
         for job in jobs:
-            state, reason = inspect(job, results.run(job.name))
+            state, reason = job.status()
             if state not in ("done", "diverged"):
                 # Even a failure is not final yet, since the job may try the run on another GPU.
                 if job.name in queued or now - left_queue_at[job.name] < lag:
@@ -104,7 +101,7 @@ def watch(jobs: list[Job], results: Results, listener: Listener, stop: StopFlag)
                     number = _read_ledger(results).get(job.name)
                     logs = _ledger_path(results).parent
                     why = f"Slurm job {number} ended first; see {logs}/{number}_*"
-                    state, reason = record_loss(job, results.run(job.name), why)
+                    state, reason = record_loss(job, why)
             if state == "done":
                 listener(Event("done", job.name))
             else:

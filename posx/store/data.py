@@ -8,7 +8,7 @@ from typing import Any
 from posx.config.identity import digest
 from posx.config.run_config import DATA_TAG, Config
 from posx.config.validation import under
-from posx.errors import FileError, InputError, OptionError, warn
+from posx.errors import FileError, InputError, OptionError
 from posx.tasks.base import Task
 from posx.tasks.streams import SPLITS
 from posx.tasks.text import Text
@@ -83,7 +83,7 @@ def _tag(fingerprint: str) -> str:
 
 
 def _inspect(task: Task, longest: int) -> str:
-    """The data's fingerprint, after saying what is wrong with it."""
+    """The data's fingerprint, once it is known to be long enough."""
     try:
         fingerprint = str(task.data_fingerprint())
         _check_room(task, longest)
@@ -91,8 +91,6 @@ def _inspect(task: Task, longest: int) -> str:
         raise
     except InputError as error:
         raise OptionError("path", str(error)) from error
-    if isinstance(task, Text) and task.corpus.doubts:
-        warn(task.describe_data())
     return fingerprint
 
 

@@ -1,0 +1,102 @@
+"""The one path of train, eval and sweep: whatever the jobs lack, parents first."""
+
+from functools import partial
+from typing import Literal
+
+from posx import devices
+from posx.config.plugins import describe_error
+from posx.config.sections import SlurmSettings
+from posx.errors import counted
+from posx.jobs import preflight, state
+from posx.jobs.executor import Executor
+from posx.jobs.local.pool import Pool
+from posx.jobs.plan import Job, generations
+from posx.jobs.progress import Event, Listener
+from posx.jobs.signals import StopFlag, stop_on_signals
+from posx.jobs.slots import Resources, describe_slots, make_slots
+from posx.jobs.slurm import queue
+from posx.training.cost import default_threads
+
+Place = Literal["here", "workers"] | SlurmSettings  # "here" is this process
+Failures = dict[str, str]  # the reason, by each run's name
+
+
+def execute(
+    jobs: list[Job], place: Place, resources: Resources, listener: Listener, wait: bool = True
+) -> Failures:
+    """Without `wait`, it returns once Slurm has the jobs that can start."""
+    with stop_on_signals() as stop:
+        statuses = [state.reopen(job) for job in jobs]
+        if place != "here":
+            done = sum(status.state == "done" for status in statuses)
+            listener(Event("planned", completed=done, total=len(jobs)))
+        failures = {}
+        needed = []
+        for job, status in zip(jobs, statuses, strict=True):
+            if status.reason:
+                failures[job.name] = status.reason
+                if status.state == "diverged":
+                    # Not --force, which would discard every other run of a sweep too.
+                    failures[job.name] += f" (to train it again, delete {job.folder.path})"
+                listener(Event("failed", job.name, failures[job.name]))
+            elif status.state != "done":
+                needed.append(job)
+
+        if needed and place == "workers":
+            slots = make_slots(resources, len(jobs))
+            listener(Event("note", text=f"Using {describe_slots(slots)}"))
+        later = len(needed)
+        for generation in generations(needed):
+            later -= len(generation)
+            failures |= _fail_orphans(generation, listener)
+            ready = [job for job in generation if job.name not in failures]
+            if not ready:
+                continue
+            if place == "here":
+                failures |= _in_this_process(ready, resources, listener, stop)
+            elif place == "workers":
+                failures |= Pool(slots, resources.threads, listener).run(ready, stop)
+            else:
+                results = ready[0].folder.results
+                assert results
+                queue.submit(ready, results, place, resources, listener)
+                if later:
+                    text = f"{counted(later, 'run')} left to submit after the parents end"
+                    listener(Event("note", text=text))
+                if not wait:
+                    break
+                listener(Event("note", text="Watching. Ctrl-C or logging out leaves it running."))
+                failures |= queue.watch(ready, results, listener, stop)
+    return failures
+
+
+def _fail_orphans(jobs: list[Job], listener: Listener) -> Failures:
+    """Those that can't start, since their parents have failed."""
+    failures = {}
+    for job in jobs:
+        problem = preflight.lacking_parent(job)
+        if problem and preflight.remaining(job).trains:
+            failures[job.name] = state.record_loss(job, problem).reason
+            listener(Event("failed", job.name, problem))
+    return failures
+
+
+def _in_this_process(
+    jobs: list[Job], resources: Resources, listener: Listener, stop: StopFlag
+) -> Failures:
+    device = devices.choose_device(resources.device)
+    cores = devices.usable_cores()
+    failures = {}
+    for job in jobs:
+        threads = cores if job.score_only else default_threads(job.config, cores)
+        if preflight.remaining(job).trains and not job.config.pretrained:
+            listener(Event("note", job.name, f"training on {device}"))
+        executor = Executor(device, resources.threads or threads, listener, stop)
+        try:
+            executor.when_free(partial(executor.complete, job))
+        except Exception as error:
+            failures[job.name] = describe_error(error)
+            listener(Event("failed", job.name, failures[job.name]))
+        else:
+            listener(Event("done", job.name))
+    return failures
