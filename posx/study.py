@@ -27,6 +27,8 @@ from posx.store.data import moved, with_fingerprint, with_other_data
 from posx.store.folders import Results, RunFolder
 from posx.store.runs import stored_config
 
+ModelFinder = Callable[[str | Path], ModelCard]  # takes a folder, or a name on the hub
+
 
 @dataclass(frozen=True)
 class Study:
@@ -52,6 +54,7 @@ def load_study(
     overrides: OverrideSource = None,
     out: Path | None = None,
     trust_code: bool = False,
+    find_model: ModelFinder = describe,
 ) -> Study:
     """Checks every cell of the grid, and writes nothing. Parents may be runs in `out`."""
     file = read_config(source, overrides)
@@ -62,8 +65,8 @@ def load_study(
             values = {**_recipe_of_run(file.path), **tree.plain()}
             cells.append(_Cell(tree, read_settings(values, partial(plugins.find, tree))))
     # Only now, so that no mistake in the config waits for a model to download.
-    describe_once = cache(describe)
-    cells = [_with_files(cell, describe_once) for cell in cells]
+    find_once = cache(find_model)
+    cells = [_with_files(cell, find_once) for cell in cells]
     configs = _resolve_all(cells, partial(_stored_parent, out, trust_code))
     check_all_used(file, configs)
     return Study(configs, file.slurm, file.report)
@@ -143,7 +146,7 @@ def _recipe_of_run(config_path: Path | None) -> dict[str, int]:
     return {}
 
 
-def _with_files(cell: _Cell, describe_model: Callable[[str | Path], ModelCard]) -> _Cell:
+def _with_files(cell: _Cell, find_model: ModelFinder) -> _Cell:
     """With the full path of its data, and the card of its pretrained model."""
     task = cell.settings.task
     model = cell.settings.model
@@ -155,7 +158,7 @@ def _with_files(cell: _Cell, describe_model: Callable[[str | Path], ModelCard]) 
             if not path.is_dir() and (path.exists() or name.startswith((".", "/", "~"))):
                 raise OptionError(PRETRAINED, f"{path} is no folder; give the one with config.json")
             try:
-                card = describe_model(path if path.is_dir() else name)
+                card = find_model(path if path.is_dir() else name)
             except InputError as error:
                 raise OptionError(PRETRAINED, str(error)) from error
         model = model.model_copy(update={"pretrained": card})

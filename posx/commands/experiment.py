@@ -94,7 +94,9 @@ def train(
             "or pick one with --set, such as --set seed=1"
         )
     job = replace(jobs[0], requests=jobs[0].requests[:1])
-    is_trained = job.folder.exists() and not force and job.folder.read_record().trained
+    if job.folder.exists() and not force:
+        job.folder.read_record()  # which says why, if it can't be read
+    is_trained = not preflight.remaining(job, force).trains
     with showing_progress(progress, force) as show:
 
         def listener(event: Event) -> None:

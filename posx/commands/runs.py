@@ -60,7 +60,6 @@ def _location(folder: RunFolder) -> dict[str, str]:
 def _entry(folder: RunFolder, rows: list[Row], different: str) -> dict[str, Any]:
     row = deciding_row(rows) or rows[0]
     status = folder.status()
-    folder.warn_if_stale()
     values = {
         **vars(row),
         **_location(folder),

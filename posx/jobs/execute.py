@@ -13,7 +13,7 @@ from posx.jobs.local.pool import Pool
 from posx.jobs.plan import Job, generations
 from posx.jobs.progress import Event, Listener
 from posx.jobs.signals import StopFlag, stop_on_signals
-from posx.jobs.slots import Resources, describe_slots, make_slots
+from posx.jobs.slots import Resources, Slot, describe_slots, make_slots
 from posx.jobs.slurm import queue
 from posx.training.cost import default_threads
 
@@ -31,7 +31,6 @@ def execute(
             done = sum(status.state == "done" for status in statuses)
             listener(Event("planned", completed=done, total=len(jobs)))
         failures = {}
-        needed = []
         for job, status in zip(jobs, statuses, strict=True):
             if status.reason:
                 failures[job.name] = status.reason
@@ -39,22 +38,24 @@ def execute(
                     # Not --force, which would discard every other run of a sweep too.
                     failures[job.name] += f" (to train it again, delete {job.folder.path})"
                 listener(Event("failed", job.name, failures[job.name]))
-            elif status.state != "done":
-                needed.append(job)
 
-        if needed and place == "workers":
-            slots = make_slots(resources, len(jobs))
-            listener(Event("note", text=f"Using {describe_slots(slots)}"))
-        later = len(needed)
-        for generation in generations(needed):
+        slots: list[Slot] = []
+        waiting = [job for job in jobs if job.name not in failures]
+        later = len(waiting)
+        for generation in generations(waiting):
             later -= len(generation)
-            failures |= _fail_orphans(generation, listener)
-            ready = [job for job in generation if job.name not in failures]
+            # Asked only now, since training a parent again can outdate its children.
+            needed = [job for job in generation if job.status().state != "done"]
+            failures |= _fail_orphans(needed, listener)
+            ready = [job for job in needed if job.name not in failures]
             if not ready:
                 continue
             if place == "here":
                 failures |= _in_this_process(ready, resources, listener, stop)
             elif place == "workers":
+                if not slots:
+                    slots = make_slots(resources, len(jobs))
+                    listener(Event("note", text=f"Using {describe_slots(slots)}"))
                 failures |= Pool(slots, resources.threads, listener).run(ready, stop)
             else:
                 results = ready[0].folder.results

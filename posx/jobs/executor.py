@@ -39,6 +39,7 @@ class Executor:
     def complete(self, job: Job) -> None:
         """Train and score. Raises PosxError if the run fails, and Busy if another posx has it."""
         with devices.pinned(), claimed(job) as claim:
+            claim.discard_if_outdated()
             try:
                 if not job.score_only and not job.folder.read_record().trained:
                     self._train([claim])
@@ -98,6 +99,7 @@ class Executor:
             for job in jobs:
                 with suppress(PosxError):  # `complete` will meet it again, and report it
                     claim = held.enter_context(claimed(job))
+                    claim.discard_if_outdated()
                     if not job.folder.read_record().trained:
                         claims.append(claim)
             if len(claims) > 1:

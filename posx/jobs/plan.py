@@ -38,7 +38,7 @@ class Job:
         return RunFolder(Path(self.config.parent_folder or beside))
 
     def status(self) -> Status:
-        return self.folder.status(self.requests)
+        return self.folder.status(self.requests, self.parent_folder)
 
     def to_message(self) -> dict[str, Any]:
         """Plain values for another process. They carry each plug-in's source, not just its path."""

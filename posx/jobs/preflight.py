@@ -56,7 +56,8 @@ def remaining(job: Job, afresh: bool = False) -> Work:
             record = folder.read_record()
     if record is None or not record.trained:
         return Work(job, not job.score_only)
-    folder.warn_if_stale(job.parent_folder)
+    if not job.score_only and job.status().state == "outdated":
+        return Work(job, True)
     if job.config.eval.every and not folder.validation_path.exists():
         warn("eval.every does nothing for a run that is already trained")
     missing = [request for request in job.requests if not folder.read_score(request, record)]
@@ -90,6 +91,8 @@ def lacking_parent(job: Job) -> str | None:
         return None
     if not folder.exists():
         return f"its parent is not at {folder.path}"
+    if folder.status().state == "outdated":
+        return f"its parent, {folder.path.name}, is outdated, so train that again first"
     with suppress(FileError):
         if folder.read_record().trained and folder.weights_path.exists():
             return None

@@ -46,6 +46,11 @@ class Claim:
             label = config.encoding_label
             self._update(settings=config.to_dict(), encoding_label=label, failure=None)
 
+    def discard_if_outdated(self) -> None:
+        if not self.job.score_only and self.job.status().state == "outdated":
+            _remove(self.folder.path)
+            self.open()
+
     def forget_failure(self) -> None:
         self._update(failure=None)
 

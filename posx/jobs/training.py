@@ -112,6 +112,9 @@ class TrainingRun:
             fault = error if isinstance(error, FileError) else files.damaged(path, str(error))
             warn(f"{fault}; training from the start")
             return None
+        now = self._parent_weights()
+        if now and notes["parent_weights"] not in (None, now):
+            return None  # its parent has been trained again since
         self.history = {key: notes[key] for key in self.history}
         self.listener(Event("note", self.name, f"resuming from step {trainer.step}"))
         return trainer, began
@@ -123,9 +126,14 @@ class TrainingRun:
         trainer = Trainer(config, device, provenance.precision)
         if parent := self.claim.job.parent_folder:
             trainer.start_from(read_weights(parent))
-            trained = parent.read_record().trained
-            self.history["parent_weights"] = trained and trained.weights
+            self.history["parent_weights"] = self._parent_weights()
         return trainer, provenance
+
+    def _parent_weights(self) -> str | None:
+        """Their checksum, if the parent is there."""
+        parent = self.claim.job.parent_folder
+        trained = parent.read_record().trained if parent and parent.exists() else None
+        return trained.weights if trained else None
 
 
 def provenance_of(config: Config, device: torch.device, threads: int, stack: int = 1) -> Provenance:

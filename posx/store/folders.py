@@ -32,9 +32,13 @@ class Status(NamedTuple):
                   |           |
                   +-----------+-> failed (tried again)
                   +-> diverged (kept until it is deleted)
+
+    A fine-tuned run is outdated, and is trained again, once its parent has other weights.
     """
 
-    state: Literal["pending", "started", "unscored", "done", "failed", "diverged", "unreadable"]
+    state: Literal[
+        "pending", "started", "unscored", "done", "failed", "diverged", "outdated", "unreadable"
+    ]
     reason: str = ""
 
     @property
@@ -55,10 +59,13 @@ class RunFolder:
     def exists(self) -> bool:
         return self.path.exists()
 
-    def status(self, wanted: Sequence[ScoreRequest] = ()) -> Status:
+    def status(
+        self, wanted: Sequence[ScoreRequest] = (), parent: "RunFolder | None" = None
+    ) -> Status:
         """It is done once it has the `wanted` scores, by default any at the training length.
 
-        A score that is not finite is still a score, and its row says so.
+        A score that is not finite is still a score, and its row says so. `parent` is where
+        the run's parent lies, if not beside it.
         """
         if not self.exists():
             return Status("pending")
@@ -66,6 +73,9 @@ class RunFolder:
             record = self.read_record()
         except FileError as error:
             return Status("unreadable", str(error))
+        if parent := self._changed_parent(record, parent):
+            reason = f"its parent, {parent.path.name}, has other weights now"
+            return Status("outdated", reason)
         if record.failure:
             return Status(record.failure.status, record.failure.reason)
         if not record.trained:
@@ -85,17 +95,21 @@ class RunFolder:
                 return RunFolder(self.path.parent / parent["run"])
         return None
 
-    def warn_if_stale(self, parent: "RunFolder | None" = None) -> None:
+    def _changed_parent(self, record: RunRecord, parent: "RunFolder | None") -> "RunFolder | None":
         """A child's name depends on its parent's config, which can train to other weights."""
+        if not record.trained or not record.trained.parent_weights:
+            return None
+        parent = parent or self.parent()
         with suppress(FileError):
-            parent = parent or self.parent()
-            if parent and (own := self.read_record().trained) and own.parent_weights:
-                theirs = parent.read_record().trained
-                if theirs and theirs.weights != own.parent_weights:
-                    warn(
-                        f"{self.path.name} started from other weights than {parent.path.name} has "
-                        f"now; to train it from these, first run `posx rm {self.path}`"
-                    )
+            if parent and (theirs := parent.read_record()).trained:
+                is_same = theirs.trained.weights == record.trained.parent_weights
+                if not is_same or parent._changed_parent(theirs, None):
+                    return parent
+        return None
+
+    def warn_if_stale(self) -> None:
+        if (status := self.status()).state == "outdated":
+            warn(f"{self.path.name}: {status.reason}")
 
     def read_record(self) -> RunRecord:
         path = self.path / RUN_RECORD

@@ -52,8 +52,8 @@ def row(stored: Fields, where: str) -> Fields:
         added["extension"] = variant.extend
         added["task_options"] = json.dumps(variant.task)
         added["eval_seed"] = variant.seed
-        if "train_seconds" in stored:
-            added["steps"] = settings["train"].get("steps")
+    if version == "1" and "train_seconds" in stored:  # no run stopped early
+        added["steps"] = settings["train"].get("steps")
     return {**added, **stored, "settings": json.dumps(settings)}
 
 

@@ -89,9 +89,8 @@ def test_a_child_is_never_taken_for_its_own_parent():
     (name,) = {posx.train(child("rope", task="reverse")).run[0] for _ in range(2)}
     with pytest.warns(UserWarning, match=f"the parent of {name}"):
         posx.remove(parent)
-    assert posx.train(child("rope", task="reverse")).run[0] == name
     with pytest.raises(posx.PosxError, match="no run 'rope'"):
-        posx.train(child("rope", task="recall"))
+        posx.train(child("rope", task="reverse"))
 
 
 def test_a_length_that_an_ancestor_trained_on_is_never_extrapolation():
@@ -151,21 +150,22 @@ def test_tables_of_other_sizes_are_refused_and_a_failed_parent_fails_only_its_ch
 
 
 @pytest.mark.slow
-def test_a_child_whose_parent_now_has_other_weights_is_called_stale(cli, monkeypatch):
-    parent, tuned = write_config(tiny(recipe=2)), write_config(child("rope-copy-s0"), "child.yaml")
-    for config in (parent, tuned):
-        cli("train", "--config", config)
-    warning = "started from other weights"
-    assert warning not in cli("train", "--config", parent, "--force").err
+def test_a_child_is_outdated_and_trained_again_once_its_parent_has_other_weights(monkeypatch):
+    def states():
+        return posx.runs().set_index("run").state[names].tolist()
+
+    configs = [tiny(label="base"), {**child("base"), "label": "tuned"}, child("tuned")]
+    names = [posx.train(config).run[0] for config in configs]
+    posx.train(configs[0], force=True)
+    assert states() == ["done", "done", "done"]
 
     # As another machine's rounding would.
     monkeypatch.setattr("posx.training.trainer.learning_rate", lambda *_: 0.5)
-    assert warning in cli("train", "--config", parent, "--force").err
-    for command in (
-        ["runs"],
-        ["sweep", "--config", tuned, "--dry-run"],
-        ["report", "--tables-only"],
-    ):
-        assert warning in cli(*command).err
-    cli("train", "--config", tuned, "--force")
-    assert warning not in cli("runs").err
+    posx.train(configs[0], force=True)
+    assert states() == ["done", "outdated", "outdated"]
+    with pytest.raises(posx.PosxError, match="is outdated"):
+        posx.train(configs[2])
+    posx.sweep({"grid": configs}, workers=1)
+    assert states() == ["done", "done", "done"]
+    parent, tuned = (json.loads(Path(f"results/runs/{n}/run.json").read_text()) for n in names[:2])
+    assert tuned["trained"]["parent_weights"] == parent["trained"]["weights"]

@@ -49,8 +49,10 @@ def test_a_run_of_format_1_loads_and_scores_alike(cli):
 
 
 def test_names_outlive_releases():
-    assert name_of({"encoding": "rope"}) == "rope-copy-s0-99b65a5dad5c"
-    assert name_of({"encoding": "t5", "task": "recall", "seed": 2}) == "t5-recall-s2-fa94da8fe0bd"
+    assert name_of({"recipe": 1}) == "rope-copy-s0-99b65a5dad5c"
+    t5 = {"name": "t5", "buckets": 16, "max_distance": 32}
+    config = {"recipe": 1, "encoding": t5, "task": "recall", "seed": 2}
+    assert name_of(config) == "t5-recall-s2-fa94da8fe0bd"
 
 
 def test_only_what_affects_training_is_in_the_name():
