@@ -27,7 +27,7 @@ _HOMES = {
     "build_encoding": "posx.commands.explore",
     "catalogue": "posx.commands.explore",
     "check": "posx.commands.explore",
-    "coordinates": "posx.encodings.structure",
+    "coordinates": "posx.encodings.positions",
     "evaluate": "posx.commands.experiment",
     "figures": "posx.commands.report",
     "init": "posx.commands.scaffold",

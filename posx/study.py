@@ -7,7 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from posx.config import init_from
-from posx.config.components import check_nothing_is_shadowed
+from posx.config.components import refuse_misleading
 from posx.config.evaluation import read_methods, with_eval
 from posx.config.identity import is_named
 from posx.config.load import ConfigSource, OverrideSource, read_config, read_overrides
@@ -114,7 +114,7 @@ def override_eval(config: Config, overrides: OverrideSource, trust_code: bool = 
     with _errors_in(tree):
         settings = read_section("eval", {**config.eval.to_dict(), **changes}, config.recipe)
         find_plugin = partial(_Plugins(trust_code).find, tree)
-        methods = read_methods(settings.extend, config.encoding, find_plugin)
+        methods = read_methods(settings.extend, find_plugin)
         config = with_eval(config, settings, methods)
         config = replace(config, eval=replace(config.eval, task=config.eval.task + other_data))
         return with_other_data(config, partial(_absolute, tree, "eval.task"))
@@ -230,7 +230,7 @@ def _resolve(cell: _Cell, parent: _Parent | None) -> Config:
             config = replace(config, parent_folder=parent.folder)
         else:
             config = resolve(cell.settings)
-        check_nothing_is_shadowed(config.encoding)
+        refuse_misleading(config.encoding, config.sizes)
         return with_other_data(with_fingerprint(config), partial(_absolute, cell.tree, "eval.task"))
 
 

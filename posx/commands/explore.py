@@ -17,8 +17,9 @@ from posx.config.load import OverrideSource, preset_files
 from posx.config.parse import Node
 from posx.diagnostics.checks.subjects import run_checks, subjects
 from posx.encodings import ENCODINGS
-from posx.encodings.base import Encoding
-from posx.encodings.structure import coordinates as coordinates_of
+from posx.encodings.base import Encoding, classes_above
+from posx.encodings.methods import METHODS, target_of
+from posx.encodings.positions import coordinates as coordinates_of
 from posx.errors import InputError
 from posx.model.build import new_encoding
 from posx.store.folders import Results
@@ -48,7 +49,7 @@ def catalogue() -> dict[str, list[dict[str, Any]]]:
             "options": [
                 k for k in cls.Options.model_fields if k not in Encoding.Options.model_fields
             ],
-            "extend": list(cls.extensions),
+            "extend": _methods_for(cls),
             "summary": _summary(cls),
             "paper": cls.paper,
         }
@@ -63,6 +64,12 @@ def catalogue() -> dict[str, list[dict[str, Any]]]:
         for path in preset_files()
     ]
     return {"encodings": encodings, "tasks": tasks, "presets": presets}
+
+
+def _methods_for(cls: type) -> list[str]:
+    """Apart from those that go with any encoding."""
+    targets = {name: target_of(method) for name, method in METHODS.items()}
+    return [name for name, kind in targets.items() if kind in classes_above(cls)]
 
 
 def _quadrant(relative: bool, learned: bool) -> str:

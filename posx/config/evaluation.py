@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from posx import limits
-from posx.config.components import Component, PluginFinder, is_plugin
+from posx.config.components import PluginFinder, is_plugin
 from posx.config.parse import Node
 from posx.config.plugins import Plugin
 from posx.config.run_config import Config, Evaluation
 from posx.config.sections import EvalSettings
 from posx.config.validation import located_in, under
-from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding
-from posx.encodings.methods import WINDOW, target_of
+from posx.encodings.methods import METHODS, target_of
 from posx.errors import InputError, OptionError, suggest
 from posx.options import parse_number
 from posx.tasks import TASKS
@@ -68,11 +67,11 @@ def check_length(key: str, length: int, task: Task, name: str) -> None:
         )
 
 
-def read_methods(words: list[str], encoding: Component, find_plugin: PluginFinder) -> Methods:
-    return dict(_read_method(word.strip(), encoding, find_plugin) for word in words)
+def read_methods(words: list[str], find_plugin: PluginFinder) -> Methods:
+    return dict(_read_method(word.strip(), find_plugin) for word in words)
 
 
-def _read_method(word: str, encoding: Component, find: PluginFinder) -> tuple[str, Plugin | None]:
+def _read_method(word: str, find: PluginFinder) -> tuple[str, Plugin | None]:
     if is_plugin(word):
         try:
             plugin = find("eval.extend", word)
@@ -80,10 +79,8 @@ def _read_method(word: str, encoding: Component, find: PluginFinder) -> tuple[st
         except InputError as error:
             raise OptionError("eval.extend", str(error)) from error
         return f"{Path(plugin.path).stem}@{plugin.sha256[:6]}", plugin
-    classes = [*ENCODINGS.values(), *(m.cls for m in (encoding, *encoding.parts))]
-    known = [*dict.fromkeys(method for cls in classes for method in cls.extensions), WINDOW]
-    if word.lower() not in known:
-        raise OptionError("eval.extend", f"unknown '{word.lower()}'; {suggest(word, known)}")
+    if word.lower() not in METHODS:
+        raise OptionError("eval.extend", f"unknown '{word.lower()}'; {suggest(word, METHODS)}")
     return word.lower(), None
 
 

@@ -15,6 +15,7 @@ from posx.config.sections import ModelSettings, Parent, TrainSettings
 from posx.config.settings import Settings, read_settings
 from posx.config.validation import under
 from posx.encodings.base import NO_OPTIONS, Encoding, Sizes
+from posx.encodings.methods import built_in_methods
 from posx.encodings.rope import RoPE
 from posx.errors import OptionError, suggest, unwarned
 from posx.tasks.base import Task
@@ -49,7 +50,7 @@ def _own_run(settings: Settings) -> Config:
         width=model.width,
         heads=model.heads,
         layers=model.layers,
-        train_length=_length_to_size_for(train, settings.encoding),
+        train_length=_length_to_size_for(train, settings.encoding, model.layers),
         separators=task.separators,
         sink=model.sink,
     )
@@ -104,11 +105,12 @@ def _pretrained_run(settings: Settings, card: ModelCard) -> Config:
     )
 
 
-def _length_to_size_for(train: TrainSettings, encoding: Component) -> int:
+def _length_to_size_for(train: TrainSettings, encoding: Component, layers: int) -> int:
     parent = train.init_from if isinstance(train.init_from, Parent) else None
     if not train.extend:
         return max(train.length, parent.length if parent else 0)
-    offered = encoding.cls.applicable_extensions(encoding.options)
+    methods = built_in_methods(encoding.cls, encoding.options, layers)
+    offered = [name for name in methods if name != "window"]  # which is an encoding's own option
     if train.extend not in offered:
         hint = suggest(train.extend, offered)
         raise OptionError("train.extend", f"{encoding.label} has no '{train.extend}'; {hint}")
@@ -135,7 +137,7 @@ def _check_size(
     model: ModelSettings, train: TrainSettings, task: Task, encoding: Component, sizes: Sizes
 ) -> None:
     backbone = backbone_parameters(model, task)
-    own = encoding.cls.parameter_count(encoding.options, sizes)
+    own = encoding.parameter_count(sizes)
     if backbone + own > limits.PARAMETERS:
         key, fix = ("encoding", "its sizes") if own > backbone else ("model.width", "width")
         raise OptionError(

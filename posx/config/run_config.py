@@ -21,7 +21,7 @@ from posx.config.pretrained import ModelCard
 from posx.config.sections import ModelSettings, Parent, TrainSettings
 from posx.config.validation import validate
 from posx.encodings.base import Encoding, Sizes
-from posx.encodings.methods import WINDOW, target_of
+from posx.encodings.methods import METHODS, applies
 from posx.encodings.positions import longest_input
 from posx.errors import OptionError
 from posx.tasks.base import Task
@@ -128,7 +128,7 @@ class Config:
     def parameter_count(self) -> int:
         if self.pretrained:
             return self.pretrained.parameters
-        own = self.encoding.cls.parameter_count(self.encoding.options, self.sizes)
+        own = self.encoding.parameter_count(self.sizes)
         return backbone_parameters(self.model, self.build_task()) + own
 
     def build_task(self, overrides: dict[str, Any] | None = None) -> Task:
@@ -187,18 +187,14 @@ class Config:
             changes["path"] = Path(changes["path"]).name
         return changes
 
-    def _can_extend(self, method: str) -> bool:
-        encoding = self.encoding
+    def _can_extend(self, name: str) -> bool:
         if self.pretrained and not self.pretrained.rope:
             return False
-        if method == WINDOW and WINDOW not in encoding.cls.extensions:
-            return not encoding.replaces_attention or encoding.outline(self.sizes).attends
-        if self.train.extend:  # its encoding is stretched already, and has the parent's sizes
+        if self.train.extend and name != "window":  # it is stretched already
             return False
-        if plugin := self.eval.methods.get(method):
-            target = target_of(plugin.load(Encoding))
-            return any(issubclass(part.cls, target) for part in (encoding, *encoding.parts))
-        return method in encoding.cls.applicable_extensions(encoding.options)
+        plugin = self.eval.methods.get(name)
+        method = plugin.load(Encoding) if plugin else METHODS[name]
+        return applies(method, self.encoding.cls, self.encoding.options, self.model.layers)
 
 
 def build_task(task: Component, overrides: dict[str, Any]) -> Task:

@@ -52,14 +52,13 @@ def read_settings(values: dict[str, Any], find_plugin: PluginFinder) -> Settings
     if sections["model"].pretrained:
         _refuse_training_keys(spec, written)
         spec = {}
-    encoding = read_component("encoding", spec, find_plugin)
     return Settings(
         recipe=recipe,
         label=" ".join(printable(top.label or "").split()) or None,
         seed=top.seed,
-        encoding=encoding,
+        encoding=read_component("encoding", spec, find_plugin),
         task=read_component("task", values.get("task", {}), find_plugin),
-        methods=read_methods(sections["eval"].extend, encoding, find_plugin),
+        methods=read_methods(sections["eval"].extend, find_plugin),
         written=written,
         **sections,
     )

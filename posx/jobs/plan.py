@@ -11,7 +11,6 @@ from posx.config.identity import ScoreRequest, across_seeds, digest
 from posx.config.plugins import Plugin
 from posx.config.resolve import restore
 from posx.config.run_config import Config
-from posx.encodings.base import common_option
 from posx.store.folders import Results, RunFolder, Status
 from posx.training import cost
 
@@ -117,7 +116,7 @@ def default_stack_size(job: Job, memory_bytes: int) -> int:
 def _is_noisy(job: Job) -> bool:
     """A stack could not give each run the random numbers that it draws alone."""
     members = job.config.encoding.members("encoding").values()
-    return any(common_option(member.options, "logit_noise") for member in members)
+    return any(member.options.logit_noise for member in members)
 
 
 def _shared_settings(job: Job) -> str:

@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch.nn.functional as F
-from posx.config.data import check_unchanged
 
 import posx
+from posx.config.data import check_unchanged
 from posx.errors import InputError
 from posx.jobs.plan import Job, plan
 from posx.study import load_study
