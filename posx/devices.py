@@ -139,7 +139,7 @@ def _cgroup_memory_limits() -> Iterator[int]:
                     yield int((_CGROUP_ROOT / controllers / folder / name).read_text())
 
 
-def prove(device: torch.device) -> int:
+def check_device(device: torch.device) -> int:
     """Allocate and compute on the device, or raise. Returns the bytes that are free on it."""
     if device.type == "cuda":
         torch.empty(_LEAST_GPU_BYTES, dtype=torch.uint8, device=device)

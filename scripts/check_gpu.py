@@ -63,7 +63,9 @@ def stacked(device, encodings):
         for advance in [Stack(together).advance, *(trainer.advance for trainer in alone)]:
             for _ in range(STEPS):
                 advance()
-        weights = ([p for t in side for p in t.result.parameters()] for side in (together, alone))
+        weights = (
+            [p for t in side for p in t.stored_model.parameters()] for side in (together, alone)
+        )
         gaps[name] = _gap(*weights)
     return _within_tolerance(f"Weights after {STEPS} steps, stacked against alone", gaps)
 

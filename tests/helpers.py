@@ -104,14 +104,14 @@ def wait_for(condition, seconds=90):
 
 def interrupt_at(monkeypatch, step, number=signal.SIGINT):
     """Signal this process as soon as any run has taken this step."""
-    review = Trainer.review
+    log_and_validate = Trainer.log_and_validate
 
     def then_signal(trainer, progress):
         if trainer.step == step:
             signal.raise_signal(number)
-        review(trainer, progress)
+        log_and_validate(trainer, progress)
 
-    monkeypatch.setattr(Trainer, "review", then_signal)
+    monkeypatch.setattr(Trainer, "log_and_validate", then_signal)
 
 
 def checkpoints(out="results"):

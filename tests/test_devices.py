@@ -104,5 +104,5 @@ def test_bf16_is_for_large_steps_on_gpus_that_have_it(
     assert devices.choose_precision("auto", CPU, operations) == "float32"
 
 
-def test_a_working_device_passes_its_proof(device):
-    assert devices.prove(torch.device(device)) > 0
+def test_a_working_device_passes_its_check(device):
+    assert devices.check_device(torch.device(device)) > 0

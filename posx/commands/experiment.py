@@ -15,13 +15,13 @@ from posx.config.load import ConfigSource, OverrideSource, read_overrides
 from posx.config.run_config import Config
 from posx.config.sections import ReportSettings, SlurmSettings
 from posx.errors import FileError, InputError, PosxError, unwarned, warn
-from posx.jobs import preflight, state
+from posx.jobs import preflight, sbatch, state
 from posx.jobs.execute import Failures, Place, execute
 from posx.jobs.find_break import find_breaks
 from posx.jobs.plan import Job, plan
 from posx.jobs.progress import Event, Listener, showing_progress
 from posx.jobs.slots import Resources
-from posx.jobs.slurm import queue, sbatch
+from posx.jobs.slurm import queued_runs
 from posx.reports.build import refresh, select
 from posx.reports.data.io import to_frame
 from posx.reports.data.rows import Row, requested_rows, verdict
@@ -268,7 +268,7 @@ def _say_what_is_left_out(configs: list[Config]) -> None:
 
 def _states(jobs: list[Job], results: Results, force: bool = False) -> list[dict[str, Any]]:
     """The state of each run, and the estimated cost of the rest. Writes nothing."""
-    queued = queue.queued_runs(results)
+    queued = queued_runs(results)
     states = []
     for job in jobs:
         status = job.status()

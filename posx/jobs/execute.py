@@ -7,14 +7,13 @@ from posx import devices
 from posx.config.plugins import describe_error
 from posx.config.sections import SlurmSettings
 from posx.errors import counted
-from posx.jobs import preflight, state
+from posx.jobs import preflight, slurm, state
 from posx.jobs.executor import Executor
-from posx.jobs.local.pool import Pool
 from posx.jobs.plan import Job, generations
+from posx.jobs.pool import Pool
 from posx.jobs.progress import Event, Listener
 from posx.jobs.signals import StopFlag, stop_on_signals
 from posx.jobs.slots import Resources, Slot, describe_slots, make_slots
-from posx.jobs.slurm import queue
 from posx.training.cost import default_threads
 
 Place = Literal["here", "workers"] | SlurmSettings  # "here" is this process
@@ -60,14 +59,14 @@ def execute(
             else:
                 results = ready[0].folder.results
                 assert results
-                queue.submit(ready, results, place, resources, listener)
+                slurm.submit(ready, results, place, resources, listener)
                 if later:
                     text = f"{counted(later, 'run')} left to submit after the parents end"
                     listener(Event("note", text=text))
                 if not wait:
                     break
                 listener(Event("note", text="Watching. Ctrl-C or logging out leaves it running."))
-                failures |= queue.watch(ready, results, listener, stop)
+                failures |= slurm.watch(ready, results, listener, stop)
     return failures
 
 

@@ -53,7 +53,8 @@ class Resources:
 
 def make_slots(resources: Resources, runs: int) -> list[Slot]:
     """`runs` counts the whole sweep, done or not, so that a rerun shares the cores out alike."""
-    device, cores = devices.choose_device(resources.device), devices.usable_cores()
+    device = devices.choose_device(resources.device)
+    cores = devices.usable_cores()
     gpus: list[str] = []
     if device.type == "cuda":
         gpus = _visible_gpus() if device.index is None else [_visible_gpus()[device.index]]

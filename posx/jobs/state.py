@@ -71,7 +71,7 @@ class Claim:
 
     def finish(self, trainer: Trainer, validation_loss: float, history: dict[str, Any]) -> None:
         """`history` has the fields of `Trained` that the trainer doesn't know."""
-        model = trainer.result
+        model = trainer.stored_model
         checksum = tensors.write(self.folder.weights_path, self.job.name, model.state_dict(), {})
         self._write_curves(trainer)
         trained = Trained(

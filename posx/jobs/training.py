@@ -60,7 +60,7 @@ class TrainingRun:
 
     def after_step(self) -> None:
         trainer = self.trainer
-        trainer.review(lambda _: self.stop.check())
+        trainer.log_and_validate(lambda _: self.stop.check())
         if trainer.step % self.settings.checkpoint_every == 0 and trainer.step > self._saved_step:
             self.save()
         logged = bool(trainer.curve) and trainer.curve[-1].step == trainer.step

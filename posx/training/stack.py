@@ -38,8 +38,10 @@ class Stack:
 
         self.weights = _share([[t.model.get_parameter(n) for n in order] for t in trainers])
         self.average = None
-        if self.first.result is not self.first.model:
-            self.average = _share([[t.result.get_parameter(n) for n in order] for t in trainers])
+        if self.first.stored_model is not self.first.model:
+            self.average = _share(
+                [[t.stored_model.get_parameter(n) for n in order] for t in trainers]
+            )
         views = _columns(self.weights, [named[name] for name in order])
         self.parameters = {
             name: view.requires_grad_(named[name].requires_grad)

@@ -40,7 +40,7 @@ def averaging_rate(settings: TrainSettings, step: int) -> float:
 
 
 class Trainer:
-    """`model` is what the optimiser moves, and `result` is what gets validated and stored."""
+    """The optimiser moves `model`. `stored_model` is its running average, or else itself."""
 
     def __init__(self, config: Config, device: torch.device, precision: devices.Precision) -> None:
         self.config = config
@@ -48,7 +48,7 @@ class Trainer:
         self.precision = precision
         self.task = config.build_task()
         self.model = new_model(config).to(device)
-        self.result = deepcopy(self.model) if config.train.average else self.model
+        self.stored_model = deepcopy(self.model) if config.train.average else self.model
         self.optimizer = Optimizer(self.model, config.train)
         self.step = 0
         self.seconds = 0.0
@@ -64,7 +64,7 @@ class Trainer:
     def start_from(self, weights: dict[str, Tensor]) -> None:
         """Those of the run that `train.init_from` names. The optimiser starts afresh."""
         assert self.config.parent
-        for model in (self.model, self.result):
+        for model in (self.model, self.stored_model):
             load_parent(model, weights, self.config.parent.same_encoding)
 
     def advance(self) -> None:
@@ -76,7 +76,7 @@ class Trainer:
         # Seeded for `logit_noise`, and for a plug-in that draws random numbers, as dropout does.
         with seeded("step", self.config.seed, self.step, device=self.device):
             self.loss_sum += self.learn(batch, rate)
-        if self.result is not self.model:
+        if self.stored_model is not self.model:
             self._update_average()
         self.step += 1
 
@@ -99,13 +99,13 @@ class Trainer:
 
     @torch.no_grad()
     def _update_average(self) -> None:
-        means = list(self.result.parameters())
+        means = list(self.stored_model.parameters())
         weights = list(self.model.parameters())
         torch._foreach_lerp_(means, weights, averaging_rate(self.config.train, self.step))  # type: ignore[arg-type]
-        for kept, current in zip(self.result.buffers(), self.model.buffers(), strict=True):
+        for kept, current in zip(self.stored_model.buffers(), self.model.buffers(), strict=True):
             kept.copy_(current)
 
-    def review(self, progress: Progress) -> None:
+    def log_and_validate(self, progress: Progress) -> None:
         """Whatever is due after this step. If it is interrupted, calling it again is safe."""
         train = self.config.train
         every = self.config.eval.every
@@ -160,16 +160,18 @@ class Trainer:
         """Scores on examples that no test uses. It changes nothing that training reads."""
         held_out = HeldOut(self.config, self.task, VALIDATION, length)
         try:
-            return held_out.measure(self.result.eval(), examples, progress)
+            return held_out.measure(self.stored_model.eval(), examples, progress)
         finally:
-            self.result.train()
+            self.stored_model.train()
 
     def state_dict(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """All that resuming needs: the live tensors, and plain values that JSON can hold."""
         tensors = {f"model.{key}": value for key, value in self.model.state_dict().items()}
         tensors |= {f"optimizer.{key}": value for key, value in self.optimizer.state.items()}
-        if self.result is not self.model:
-            tensors |= {f"average.{key}": value for key, value in self.result.state_dict().items()}
+        if self.stored_model is not self.model:
+            tensors |= {
+                f"average.{key}": value for key, value in self.stored_model.state_dict().items()
+            }
         notes = {
             "step": self.step,
             "seconds": self.seconds,

@@ -22,7 +22,7 @@ def send(**message):
     print(json.dumps(message), flush=True)
 
 
-def prove():
+def check():
     if CONDITION == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
     if CONDITION == "hangs":
@@ -48,8 +48,6 @@ def train(names):
             os.kill(os.getpid(), signal.SIGKILL)
         if name in BOX["too_large"] or CONDITION in ("fills up", "flaky"):
             send(outcome="failed", run=name, reason=OUT_OF_MEMORY)
-        elif name in BOX["diverging"]:
-            send(outcome="failed", run=name, reason="the loss is nan")
         else:
             send(outcome="done", run=name, reason="")
 
@@ -59,4 +57,4 @@ if __name__ == "__main__":
         if "jobs" in order:
             train(list(order["jobs"]))
         else:
-            prove()
+            check()

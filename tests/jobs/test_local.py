@@ -164,7 +164,7 @@ def test_a_failure_costs_only_its_own_run_and_a_rerun_does_only_that(cli):
 
 
 def test_a_finished_sweep_starts_no_worker(cli, swept, monkeypatch):
-    monkeypatch.setattr("posx.jobs.local.pool.WorkerProcess", None)
+    monkeypatch.setattr("posx.jobs.pool.Worker", None)
     config = write_config(tiny(grid={"encoding": ["rope", "alibi"], "seed": [0, 1]}))
     reply = cli("sweep", "--config", config, "--tables-only")
     assert "4 runs: 4 done, 0 to do" in reply.err and "copy, trained at 28" in reply.out

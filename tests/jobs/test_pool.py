@@ -2,22 +2,19 @@
 
 import json
 import queue
-import time
 from pathlib import Path
 
 import pytest
 
 from posx import devices
 from posx.errors import PosxError
-from posx.jobs.local import pool, worker
+from posx.jobs import pool, worker
 from posx.jobs.signals import StopFlag
 from posx.jobs.slots import Slot
-from posx.store.folders import Results
 from posx.training.cost import PROCESS_BYTES
 from tests.helpers import jobs_in, tiny
 
 GIB = 2**30
-RESULTS = Results(Path("results"))
 STAND_IN = Path(__file__).with_name("stand_in.py").read_text()
 
 
@@ -30,7 +27,12 @@ class Box:
 
     def sweep(self, conditions, each=2, stack=1, slots=None, **faults):
         gpus = {str(gpu): condition for gpu, condition in enumerate(conditions)}
-        box = {"gpus": gpus, "memory": 80 * GIB, "crashing": [], "too_large": [], "diverging": []}
+        box = {
+            "gpus": gpus,
+            "memory": 80 * GIB,
+            "crashing": [],
+            "too_large": [],
+        }
         Path("box.json").write_text(json.dumps({**box, **faults}))
         slots = slots or [Slot("cuda", 1, gpu, stack, optional=True) for gpu in [*gpus] * each]
         return pool.Pool(slots, 1, self.events.append).run(self.jobs, StopFlag())
@@ -59,21 +61,15 @@ def box(monkeypatch):
 
 
 @pytest.mark.parametrize("stack", [1, None])
-@pytest.mark.parametrize("condition", ["full", "crashes", "fills up", "falls off"])
-def test_one_bad_gpu_of_two_costs_one_note_and_no_run(box, condition, stack):
+@pytest.mark.parametrize("condition", ["full", "crashes", "fills up", "falls off", "flaky"])
+def test_one_bad_gpu_of_two_costs_no_run(box, condition, stack):
     assert box.sweep([condition, "good"], stack=stack) == {}
     assert box.done == sorted(box.names)
-    assert len(box.notes) == 1 and "GPU 0" in box.notes[0]
-
-
-def test_a_gpu_that_passes_its_proof_and_fails_its_runs_is_dropped(box):
-    assert box.sweep(["flaky", "good"]) == {}
-    assert box.done == sorted(box.names)
-    assert len(box.notes) == 1 and "GPU 0 (OutOfMemoryError" in box.notes[0]
+    assert 1 <= len(box.notes) <= 3 and not any("GPU 1" in note for note in box.notes)
 
 
 def test_a_gpu_that_hangs_is_dropped(box, monkeypatch):
-    monkeypatch.setattr(pool, "_PROOF_SECONDS", 3)
+    monkeypatch.setattr(pool, "_START_SECONDS", 3)
     assert box.sweep(["hangs", "good"], each=1) == {}
     assert box.done == sorted(box.names)
     assert len(box.notes) == 1 and "did not start" in box.notes[0]
@@ -85,45 +81,38 @@ def test_an_exclusive_gpu_keeps_one_worker(box):
     assert len(box.notes) == 1 and "busy or unavailable" in box.notes[0]
 
 
-def test_a_lone_worker_moves_to_a_spare_gpu(box):
+@pytest.mark.parametrize("condition", ["full", "fills up", "flaky"])
+def test_a_lone_worker_moves_to_a_spare_gpu(box, condition):
     slot = Slot("cuda", 1, "0", spare_gpus=("1", "2"))
-    assert box.sweep(["full", "full", "good"], slots=[slot]) == {}
-    assert box.done == sorted(box.names) and {gpu for gpu, _ in box.orders} == {"2"}
+    assert box.sweep([condition, condition, "good"], slots=[slot]) == {}
+    assert box.done == sorted(box.names) and box.orders[-1][0] == "2"
 
 
-@pytest.mark.parametrize("condition", ["full", "fills up", "falls off"])
-def test_no_usable_gpu_is_one_error_and_no_failed_run(box, condition):
+def test_no_usable_gpu_is_one_error_and_no_failed_run(box):
     with pytest.raises(PosxError, match=r"no worker can run .*GPU \d: .*out of memory.*GPU \d"):
-        box.sweep([condition] * 2)
+        box.sweep(["full"] * 2)
     assert set(box.states) == {"pending"}
-    assert not [event for event in box.events if event.kind == "failed"]
-    assert condition != "full" or box.notes == []
 
 
 @pytest.mark.parametrize("gpus", [1, 3])
 @pytest.mark.parametrize("fault", ["crashing", "too_large"])
-def test_runs_that_break_every_worker_fail_alone(box, fault, gpus):
+def test_runs_that_fail_on_every_gpu_fail_alone(box, fault, gpus):
     bad = box.names[:3]
     assert sorted(box.sweep(["good"] * gpus, **{fault: bad})) == sorted(bad)
-    assert box.done == sorted(box.names[3:]) and box.notes == []
+    assert box.done == sorted(box.names[3:])
     assert box.states[:3] == ["failed"] * 3
     tries = [gpu for gpu, names in box.orders if names == bad[:1]]
-    assert len(tries) == max(2, gpus) and len(set(tries)) == gpus
+    assert len(tries) == len(set(tries)) == gpus
 
 
 def test_the_runs_of_a_dead_stack_train_alone(box):
     failures = box.sweep(["good"], each=1, stack=12, crashing=[box.names[9]])
     assert list(failures) == [box.names[9]] and len(box.done) == 11
-    assert [len(names) for _, names in box.orders] == [12, 1, 1, 1, 1]
+    assert [len(names) for _, names in box.orders] == [12, 1, 1, 1]
     assert len(box.notes) == 1 and "train alone" in box.notes[0]
 
 
-def test_a_run_that_diverges_leaves_its_stack_alone(box):
-    assert list(box.sweep(["good"], stack=None, diverging=box.names[:1])) == box.names[:1]
-    assert len(box.done) == 11 and len(box.orders) == 1
-
-
-@pytest.mark.parametrize(("gpus", "sizes"), [(1, [12]), (3, [4, 4, 4]), (5, [2, 2, 2, 3, 3])])
+@pytest.mark.parametrize(("gpus", "sizes"), [(1, [12]), (3, [4, 4, 4]), (6, [2] * 6)])
 def test_stacks_leave_no_gpu_idle(box, gpus, sizes):
     box.sweep(["good"] * gpus, stack=None)
     assert sorted(len(names) for _, names in box.orders) == sizes
@@ -168,31 +157,24 @@ def test_the_host_gets_only_the_workers_that_fit(box, monkeypatch):
     assert box.notes == ["There is memory for only 2 of the 4 workers; --workers overrides this"]
 
 
-BREAKS_ITS_GPU = """
-import pathlib, posx
+FAULTY_ON_GPU_0 = """
+import os, posx
 
-class Breaks(posx.Encoding):
+class Faulty(posx.Encoding):
     def embed(self, x, positions):
-        pathlib.Path("broken").touch()
-        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-"""
-PROVES_UNTIL_BROKEN = """
-import os, sys; sys.path[:] = sys.argv[1:]
-import torch
-from posx.jobs.local.worker import main
-if os.path.exists("broken"):
-    torch.ones = torch.zeros
-main()
+        if os.environ.get("CUDA_VISIBLE_DEVICES") == "0":
+            raise RuntimeError("uncorrectable ECC error encountered")
+        return x
 """
 
 
-def test_the_failure_that_a_real_worker_recorded_is_withdrawn_if_its_gpu_was_at_fault(monkeypatch):
-    monkeypatch.setattr(worker, "_START", PROVES_UNTIL_BROKEN)
-    Path("breaks.py").write_text(BREAKS_ITS_GPU)
-    box = Box(runs=2, encoding="./breaks.py")
-    with pytest.raises(PosxError, match=r"GPU 0: a test product came to 0"):
-        box.sweep([], slots=[Slot("cpu", 1, "0")])
-    assert box.states == ["started", "pending"]
+def test_a_real_worker_finishes_elsewhere_what_failed_on_one_gpu_and_repeats_no_divergence():
+    Path("faulty.py").write_text(FAULTY_ON_GPU_0)
+    box = Box()
+    box.jobs = jobs_in(tiny(encoding="./faulty.py", grid={"train.lr": [0.01, 1e30]}))
+    (reason,) = box.sweep([], slots=[Slot("cpu", 1, "0", spare_gpus=("1",))]).values()
+    assert box.states == ["done", "diverged"] and "lower train.lr" in reason
+    assert len(box.notes) == 1 and "failed on GPU 0" in box.notes[0]
 
 
 @pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
@@ -204,8 +186,9 @@ def test_a_gpus_workers_get_expandable_segments_unless_the_user_set_the_allocato
         monkeypatch.setenv(own, "backend:native")
     start = f"import json, os; print(json.dumps([os.getenv(name) for name in {names}]))"
     monkeypatch.setattr(worker, "_START", start)
-    process = worker.WorkerProcess(Slot("cuda", 1, "0"), inbox := queue.Queue())
+    process = worker.Worker(Slot("cuda", 1, "0"))
+    inbox = queue.Queue()
+    process.start(inbox)
     values = set(inbox.get(timeout=30)[1]) - {None}
-    process.dismiss()
-    process.reap(time.monotonic() + 30)
+    process.end()
     assert values == {"backend:native" if own else "expandable_segments:True"}

@@ -47,7 +47,7 @@ def test_progress_is_called_saved_only_when_it_is(cli, monkeypatch):
         for _ in range(3):
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr("posx.training.trainer.Trainer.review", impatient)
+    monkeypatch.setattr("posx.training.trainer.Trainer.log_and_validate", impatient)
     assert "saved" not in cli("train", "--config", write_config(tiny()), expect=130).err
 
 

@@ -15,10 +15,10 @@ import torch
 import posx
 from posx.config.sections import SlurmSettings
 from posx.errors import InputError
+from posx.jobs import slurm as posx_slurm
 from posx.jobs.signals import StopFlag
 from posx.jobs.slots import Resources
-from posx.jobs.slurm import queue as posx_slurm
-from posx.jobs.slurm.bundles import bundle
+from posx.jobs.slurm import bundle
 from posx.store.folders import Results
 from posx.study import load_study
 from tests.helpers import (

@@ -1,6 +1,6 @@
 """A worker process: reads jobs from stdin and writes events to stdout, one JSON value a line.
 
-It first proves its device, and answers `ready` or `unusable`. Each later order is a list of jobs,
+It first checks its device, and answers `ready` or `unusable`. Each later order is a list of jobs,
 and each job gets an `outcome`. It saves and exits when stdin closes, which also happens when the
 sweep is killed.
 """
@@ -36,14 +36,14 @@ _EVENT_INTERVAL = 0.2
 SLURM_WARNING = [signal.SIGUSR2] if hasattr(signal, "SIGUSR2") else []
 # Not multiprocessing, which would run the caller's script again, nor `-m`, which would let a
 # user's copy.py in the current folder shadow the standard library's.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from posx.jobs.local.worker import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from posx.jobs.worker import main; main()"
 _PACKAGE_PARENT = str(Path(posx.__file__).resolve().parent.parent)
 _KILL_SECONDS = 5
 # Otherwise glibc hands a stack's tensors back after each step, and the next faults them in again.
 _KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 Message = dict[str, Any]
-Inbox = queue.Queue[tuple["WorkerProcess", Message | None]]  # None when the process has ended
+Inbox = queue.Queue[tuple["Worker", Message | None]]  # None when the process has ended
 
 
 class _Channel:
@@ -77,9 +77,9 @@ def _read_orders(orders: "queue.Queue[bytes | None]", stop: StopFlag) -> None:
     os._exit(1)  # stuck inside a step, with nobody left to kill it
 
 
-def _prove(device: torch.device) -> dict[str, Any]:
+def _check(device: torch.device) -> dict[str, Any]:
     try:
-        return {"ready": devices.prove(device)}
+        return {"ready": devices.check_device(device)}
     except Exception as error:
         return {"unusable": describe_error(error).splitlines()[0]}  # CUDA adds lines of advice
 
@@ -89,9 +89,11 @@ def _carry_out(order: dict[str, Any], device: torch.device, channel: _Channel) -
 
     def answer(name: str, error: Exception | None) -> None:
         unanswered.remove(name)
-        outcome = "done" if error is None else "busy" if isinstance(error, Busy) else "failed"
-        reason = describe_error(error) if error else ""
-        channel.send({"outcome": outcome, "run": name, "reason": reason})
+        if error is None:
+            channel.send({"outcome": "done", "run": name, "reason": ""})
+        else:
+            outcome = "busy" if isinstance(error, Busy) else "failed"
+            channel.send({"outcome": outcome, "run": name, "reason": describe_error(error)})
 
     try:
         jobs = [Job.from_message(message) for message in order["jobs"].values()]
@@ -121,25 +123,33 @@ def main() -> None:
                 if "jobs" in order:
                     _carry_out(order, device, channel)
                 else:
-                    channel.send(_prove(device))
+                    channel.send(_check(device))
         except Interrupted:
             pass
     sys.stdout.flush()
     os._exit(0)  # everything is saved, and tearing torch down takes most of a second
 
 
-class WorkerProcess:
-    """Its first message says whether it can use the slot's device."""
+class Worker:
+    """A worker process as the pool sees it. It starts only when there is work for it."""
 
-    def __init__(self, slot: Slot, inbox: Inbox) -> None:
+    def __init__(self, slot: Slot) -> None:
         self.slot = slot
-        self.started = time.monotonic()
+        self.ready = False  # it has checked its device
+        self.jobs: list[Job] = []  # those of its stack that have not ended
+        self.stacked = False
+        self.spoiled = False  # after a CUDA error, every later call of the process may fail
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self, inbox: Inbox) -> None:
+        """Its first message says whether it can use the slot's device."""
         environment = {**_KEEP_FREED_MEMORY, **os.environ, "OPENBLAS_NUM_THREADS": "1"}
-        if slot.gpu is not None:
-            environment["CUDA_VISIBLE_DEVICES"] = slot.gpu
+        if self.slot.gpu is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = self.slot.gpu
             # Lengths grow in training, so each new one needs larger blocks than any that is cached.
             if not environment.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
                 environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        self.started = time.monotonic()
         self._process = subprocess.Popen(
             [sys.executable, "-c", _START, *filter(None, sys.path), _PACKAGE_PARENT],
             stdin=subprocess.PIPE,
@@ -150,33 +160,37 @@ class WorkerProcess:
         threading.Thread(target=self._forward, args=(inbox,), daemon=True).start()
         self._send({})
 
-    def give(self, jobs: list[Job], threads: int) -> None:
-        messages = {job.name: job.to_message() for job in jobs}
-        self._send({"jobs": messages, "threads": threads})
+    def begin(self, threads: int) -> None:
+        self.stacked = len(self.jobs) > 1
+        self._send({"jobs": {job.name: job.to_message() for job in self.jobs}, "threads": threads})
 
     def dismiss(self) -> None:
-        assert self._process.stdin
-        with suppress(OSError):
-            self._process.stdin.close()
+        """Ask it to save its runs and exit."""
+        if self._process and self._process.stdin:
+            with suppress(OSError):
+                self._process.stdin.close()
 
-    def reap(self, deadline: float) -> str:
-        """Wait for it to exit, kill it at the deadline, and say how it ended."""
+    def end(self, seconds: float = GRACE_SECONDS) -> str:
+        """Dismiss it, kill it if it outlasts these seconds, and say how it ended."""
+        if not self._process:
+            return ""
+        self.dismiss()
         with suppress(subprocess.TimeoutExpired):
-            return _describe_exit(self._process.wait(max(0, deadline - time.monotonic())))
+            return _describe_exit(self._process.wait(max(0, seconds)))
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):  # one that is stuck in a GPU's driver can't die
             self._process.wait(_KILL_SECONDS)
         return "the worker stopped answering"
 
     def _send(self, order: Message) -> None:
-        assert self._process.stdin
+        assert self._process and self._process.stdin
         line = json.dumps({"device": self.slot.device, **order})
         with suppress(OSError):  # if it has died, _forward says so
             self._process.stdin.write(f"{line}\n".encode())
             self._process.stdin.flush()
 
     def _forward(self, inbox: Inbox) -> None:
-        assert self._process.stdout
+        assert self._process and self._process.stdout
         with self._process.stdout as lines:
             for line in lines:
                 with suppress(ValueError):  # a line cut short by a kill

@@ -1,1 +1,0 @@
-"""A sweep on this machine's cores and GPUs."""

@@ -1,1 +1,0 @@
-"""A sweep as Slurm job arrays."""
