@@ -25,7 +25,9 @@ class Setting:
 
 def settings(config, device):
     """Its eager settings. It refuses flash with T5, and emulated bf16 is never the fastest."""
-    native = devices.cpu_has_bf16() if device.type == "cpu" else device.type == "cuda"
+    native = device.type == "cuda"
+    if device.type == "cpu":
+        native = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
     return [
         Setting(flash, precision)
         for flash in ([False] if config.encoding.name == "t5" else [True, False])

@@ -66,8 +66,6 @@ def choose_precision(setting: str, device: torch.device, step_operations: float 
     if setting == "auto":
         native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
         return "bf16" if native and step_operations >= BF16_STEP_OPERATIONS else "float32"
-    if setting == "bf16" and device.type == "cpu" and not cpu_has_bf16():
-        warn("train.precision: this CPU has no bf16 in hardware, so float32 would be much faster")
     return "bf16" if setting == "bf16" else "float32"
 
 
@@ -75,22 +73,14 @@ def autocast(precision: Precision, device: torch.device) -> AbstractContextManag
     return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
 
 
-def cpu_has_bf16() -> bool:
-    return bool({"avx512_bf16", "amx_bf16", "bf16"} & set(_cpu_field("flags|Features").split()))
-
-
 def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = _cpu_field("model name") or platform.processor() or platform.machine()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def _cpu_field(pattern: str) -> str:
+    name = platform.processor() or platform.machine()
     with suppress(OSError):
-        if match := re.search(rf"^(?:{pattern})\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M):
-            return match[1]
-    return ""
+        if match := re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M):
+            name = match[1]
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def usable_cores() -> int:

@@ -158,10 +158,10 @@ def train_runs(runs: list[TrainingRun], stop: StopFlag) -> None:
         # A resumed run may have been stopped between a step and its validation.
         _after_step(active, [run for run in runs if run.trainer.step])
         while active:
-            together, until = _furthest_behind(active)
+            together = _in_step_with(active[0], active)
             advance = _as_one(together)
             count = len(active)
-            while len(active) == count and together[0].trainer.step < until:
+            while len(active) == count:
                 stop.check()
                 started = time.perf_counter()
                 cpu_started = time.process_time()
@@ -179,12 +179,10 @@ def train_runs(runs: list[TrainingRun], stop: StopFlag) -> None:
         raise
 
 
-def _furthest_behind(active: list[TrainingRun]) -> tuple[list[TrainingRun], float]:
-    """The runs that can step together now, and the step at which others will join them."""
-    last = min(active, key=lambda run: run.trainer.step).trainer
-    alike = [run for run in active if run.trainer.precision == last.precision]
-    ahead = [run.trainer.step for run in alike if run.trainer.step > last.step]
-    return [run for run in alike if run.trainer.step == last.step], min(ahead, default=float("inf"))
+def _in_step_with(first: TrainingRun, runs: list[TrainingRun]) -> list[TrainingRun]:
+    """Resumed runs may differ in their step, or in the precision that they began with."""
+    wanted = (first.trainer.step, first.trainer.precision)
+    return [run for run in runs if (run.trainer.step, run.trainer.precision) == wanted]
 
 
 def _as_one(together: list[TrainingRun]) -> Callable[[], None]:

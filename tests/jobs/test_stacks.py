@@ -75,7 +75,7 @@ def test_a_killed_stack_resumes_in_another_grouping(monkeypatch):
             together(stopped)
     monkeypatch.setattr(Stack, "advance", lambda s: (sizes.append(len(s.trainers)), advance(s)))
     assert together(jobs[::-1])[0] == [None] * 3
-    assert sizes == [3] * 7  # after the last run has caught up alone
+    assert sizes == [2] * 7  # the two that stopped at the same step
     assert_as_if_alone(jobs)
 
 

@@ -273,7 +273,6 @@ def test_a_step_keeps_to_its_device_and_never_reads_from_it(spec):
                 assert trainer.model(tokens, last=30, block_size=16).shape == (1, 30, 68)
 
 
-@pytest.mark.filterwarnings("ignore:train.precision")
 @pytest.mark.parametrize("name", ["rope", "t5", "shaw", "fox"])
 def test_bf16_trains_with_masks_of_the_queries_type(name, device, monkeypatch):
     attention = torch.nn.functional.scaled_dot_product_attention
