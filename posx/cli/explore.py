@@ -228,32 +228,16 @@ def _print_order(found: dict[str, Any]) -> None:
 
 
 def _print_run(found: dict[str, Any]) -> None:
-    from rich.text import Text
-
-    from posx.diagnostics.failure.probes import LABELS
+    from posx.diagnostics.probes import LABELS
 
     console = stdout_console()
-    example = found["example"]
     print(f"{found['run']}: trained at {found['train_length']}, examined at {found['length']}\n")
     console.print(found["verdict"], style="bold", end="\n\n")
     print(f"{found['metric'].replace('_', ' ').capitalize()}, with one change at a time:")
     for name, accuracy in found["probes"].items():
         why_not = found["not_applicable"].get(name)
-        print(f"  {LABELS[name]:<42} {f'no test: {why_not}' if why_not else f'{accuracy:.3f}'}")
+        print(f"  {LABELS[name]:<37} {f'no test: {why_not}' if why_not else f'{accuracy:.3f}'}")
     entropy = ", ".join(f"{nats:.2f} at {length}" for length, nats in found["entropy"].items())
     if entropy:
         console.print(f"Mean attention entropy, in nats: {entropy}")
-    if found["drift"] is not None:
-        print(f"Largest drift with position of a head's score at distance 1: {found['drift']:.3f}")
-    console.print(
-        f"\nTest example {example['index']} has {example['errors']} errors in {example['scored']} "
-        f"scored tokens. From position {example['tokens'][0]['position']}, "
-        "with each error as [expected>got]:"
-    )
-    marked = [
-        Text(token["got"])
-        if token["got"] == token["expected"]
-        else Text(f"[{token['expected']}>{token['got']}]", style="bold red")
-        for token in example["tokens"]
-    ]
-    console.print(Text(" ").join(marked), end="\n\n")
+    print()

@@ -15,7 +15,7 @@ from posx.config.evaluation import read_length
 from posx.config.json_schema import config_schema
 from posx.config.load import OverrideSource, preset_files
 from posx.config.parse import Node
-from posx.diagnostics.checks.subjects import run_checks, subjects
+from posx.diagnostics.check import run_checks, subjects
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding, classes_above
 from posx.encodings.methods import METHODS, target_of
@@ -112,7 +112,8 @@ def sample(
     targets = F.pad(counted, (size - counted.shape[1], 0), value=UNSCORED)
     fields = {"tokens": batch.tokens, "targets": targets}
     if coordinates:
-        fields["columns"], fields["segments"], _ = coordinates_of(batch.tokens, built.separators)
+        columns, segments, _ = coordinates_of(batch.tokens, built.separators)
+        fields |= {"columns": columns, "segments": segments}
     samples = Samples({key: rows[n].tolist() for key, rows in fields.items()} for n in range(count))
     samples.task = built
     return samples
@@ -124,8 +125,8 @@ def check(
     """Test encodings or tasks, by default each built-in encoding. A row is one check."""
     with devices.pinned():
         chosen = devices.choose_device(device)
-        for subject in subjects(several(encodings), overrides):
-            yield from run_checks(subject, chosen)
+        for kind, config in subjects(several(encodings), overrides):
+            yield from run_checks(kind, config, chosen)
 
 
 @devices.pinned()

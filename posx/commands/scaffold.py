@@ -41,7 +41,9 @@ class Mine(posx.Encoding):
     class Options(posx.Encoding.Options):
         power: float = 0.5
 
-    point, relative, learned = "score", True, True
+    point = "score"
+    relative = True
+    learned = True
 
     def __init__(self, options, sizes):
         super().__init__(options, sizes)

@@ -149,11 +149,3 @@ def _check_size(
         raise OptionError(
             "train.batch_size", f"batch_size x length may be at most {limits.STEP_TOKENS:,} tokens"
         )
-
-
-def __getattr__(name: str) -> Any:
-    from importlib import import_module
-
-    if name != "check_unchanged":
-        raise AttributeError(name)
-    return getattr(import_module("posx.store.data"), name)

@@ -6,46 +6,48 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from posx.reports.plots import style  # first, since it starts matplotlib
 
 # isort: split
 from posx import devices
 from posx.config.components import names_an_encoding
-from posx.config.load import OverrideSource, load_parts, override_eval, read_length, read_overrides
+from posx.config.evaluation import read_length
+from posx.config.load import OverrideSource, read_overrides
 from posx.config.parse import Node
-from posx.config.resolve import Config, check_unchanged
-from posx.diagnostics import order
-from posx.diagnostics.failure import answers, diagnosis, plots
-from posx.diagnostics.plots import (
-    adds_vectors,
-    encoding_figure,
-    not_drawn,
-    position_vectors,
-    shift_figure,
-    shift_matrix,
-)
-from posx.diagnostics.random_inputs import reads_tokens
+from posx.config.run_config import Config
+from posx.diagnostics import encoding_plots, run_plots
+from posx.diagnostics.diagnosis import diagnose
+from posx.diagnostics.encoding_plots import encoding_figure, not_drawn, position_vectors
+from posx.diagnostics.measure import attention_maps
+from posx.diagnostics.subject import reads_tokens, same_draws
 from posx.encodings import ENCODINGS
-from posx.encodings.positions import longest_input
+from posx.encodings.base import hooks_of
+from posx.encodings.plan import layer_plans
 from posx.encodings.sinusoidal import Sinusoidal
+from posx.encodings.waves import frequencies
 from posx.errors import InputError
+from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_encoding, new_model
 from posx.reports.data.sources import folder_verdict
 from posx.reports.text import file_stem
+from posx.store.data import check_unchanged
 from posx.store.folders import Results
 from posx.store.runs import TinyRun, open_run, stored_config
-from posx.tasks.base import UNSCORED
+from posx.study import load_parts, override_eval
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_SENTENCE = "the dog bit a man today"
+_SHUFFLED = "today the man bit a dog"
 # A mix needs parts, and untrained CoPE is the same as no encoding.
 _NOT_SHUFFLED = ("nope", "mix", "cope")
-_EXAMPLE_TOKENS = 64
-_EXAMPLES_SEARCHED = 8
 
 
+@torch.no_grad()
+@style.styled
 def show(
     subject: str,
     out: Path,
@@ -59,16 +61,16 @@ def show(
     trust_code: bool,
 ) -> dict[str, Any]:
     """`subject` is an encoding, a run, or the word `order`."""
-    results, folder = Results(out), out / "show"
+    results = Results(out)
+    folder = out / "show"
     results.check_usable()
     if names_an_encoding(subject):
         parts = {"encoding": Node(subject, "posx show")}
         if width:  # with the usual four heads where that leaves each an even width
             parts["model"] = Node.of({"width": width, "heads": 1 if width % 8 else 4}, "--width")
         config = load_parts(parts, overrides)
-        return show_encoding(
-            config, _length(length or "2x", config), _pair(positions), shift, folder
-        )
+        tokens = _length(length or "2x", config)
+        return show_encoding(config, tokens, _pair(positions), shift, folder)
     changes = read_overrides(overrides)  # of which a run takes only where its data now is
     if width or positions or shift is not None or any(key != "task.path" for key, _ in changes):
         raise InputError(
@@ -87,7 +89,7 @@ def show(
     if config.eval.task != as_trained.eval.task:
         raise InputError("--set task.path: posx show needs the data that the run was trained on")
     usual = min(8 * config.longest_trained, config.build_task().max_length)
-    tokens = _length(length or min(usual, longest_input(config.encoding.options)), config)
+    tokens = _length(length or min(usual, config.longest_input), config)
     override_eval(config, [("eval.lengths", Node(tokens, f"--length {length}"))])  # to check it
     check_unchanged(config, tokens)
     run = cast(TinyRun, open_run(stored, config, devices.choose_device(device)))
@@ -95,7 +97,8 @@ def show(
 
 
 def _length(given: int | str, config: Config) -> int:
-    if (length := read_length(given, config.longest_trained)) < 2:
+    length = read_length(given, config.longest_trained)
+    if length < 2:
         raise InputError(f"--length {given}: use 2 or more")
     return length
 
@@ -109,20 +112,20 @@ def _pair(positions: Sequence[int | str] | None) -> list[int]:
     return [int(word) for word in words]
 
 
-@style.styled
 def show_encoding(
     config: Config, length: int, positions: list[int], shift: int | None, folder: Path
 ) -> dict[str, Any]:
-    encoding, name = new_encoding(config.encoding, config.sizes, config.seed), config.encoding.label
+    encoding = new_encoding(config.encoding, config.sizes, config.seed)
+    name = config.encoding.label
     width = config.model.width
-    if positions and not adds_vectors(encoding):
+    if positions and not encoding_plots.adds_vectors(encoding):
         raise InputError(f"--positions: {name} adds no vector to a position; try sinusoidal")
     if shift is not None and (not isinstance(encoding, Sinusoidal) or width % 2):
         raise InputError("--shift: this is a property of sinusoidal, at an even --width")
     title = f"{name}, width {width}{', before training' if encoding.learned else ''}"
-    drawn = {name: encoding_figure(encoding, config, title, length, config.sizes.max_distance)}
+    figures = {name: encoding_figure(encoding, config, title, length)}
     notes = not_drawn(encoding)
-    if not (drawn[name] or notes):
+    if not (figures[name] or notes):
         notes = [f"{name} changes nothing, so there is no picture. Try `posx show order`."]
     found: dict[str, Any] = {"encoding": name, "notes": notes}
     if positions:
@@ -130,88 +133,89 @@ def show_encoding(
         similarity = F.cosine_similarity(vectors[0], vectors[1], dim=0).item()
         found |= {"positions": positions, "vectors": vectors.tolist(), "similarity": similarity}
     if shift is not None:
-        matrix, starts = shift_matrix(width, encoding.options.base, shift), torch.arange(length)
-        before, after = (position_vectors(encoding, starts + step) for step in (0, shift))
+        matrix = _shift_matrix(width, encoding.options.base, shift)
+        before = position_vectors(encoding, torch.arange(length))
+        after = position_vectors(encoding, torch.arange(length) + shift)
         error = (before @ matrix.T - after).abs().max().item()
         found |= {"shift": shift, "length": length, "shift_error": error}
-        drawn[f"{name}-shift-{shift}"] = shift_figure(matrix, before, after, shift)
-    return {**found, "files": _save(drawn, folder)}
+        figures[f"{name}-shift-{shift}"] = encoding_plots.shift_figure(matrix, before, after, shift)
+    return {**found, "files": _save(figures, folder)}
 
 
-@style.styled
+def _shift_matrix(width: int, base: float, shift: int) -> Tensor:
+    """[D, D]: rotates each (sine, cosine) pair by the angle that `shift` steps add."""
+    angles = shift * frequencies(width, base, torch.device("cpu")).double()
+    rotations = torch.stack([angles.cos(), angles.sin(), -angles.sin(), angles.cos()], dim=1)
+    return torch.block_diag(*rotations.view(-1, 2, 2)).float()
+
+
 def show_order(folder: Path) -> dict[str, Any]:
-    cases = {"no encoding, no mask": ("nope", False)}
-    for name, kind in ENCODINGS.items():
+    """The lecture demonstration: attention sees a set, so position has to be put in."""
+    words = _SENTENCE.split()
+    order = [words.index(word) for word in _SHUFFLED.split()]
+    outputs = {"no encoding, no mask": _shuffle("nope", order, causal=False)}
+    for name in ENCODINGS:
         if name not in _NOT_SHUFFLED:
-            how = "recurrent" if kind.has_hook("replace_attention") else "no mask"
-            cases[f"{name}, {how}"] = name, False
-    cases |= {"no encoding, causal mask": ("nope", True)}
-    trials = [
-        order.shuffle_trial(title, new_model(load_parts({"encoding": Node(name, "")})), causal)
-        for title, (name, causal) in cases.items()
-    ]
+            how = "recurrent" if "advance_state" in hooks_of(ENCODINGS[name]) else "no mask"
+            outputs[f"{name}, {how}"] = _shuffle(name, order, causal=False)
+    outputs["no encoding, causal mask"] = _shuffle("nope", order, causal=True)
+    cases = list(outputs)
+    drawn = {case: outputs[case] for case in (cases[0], cases[1], cases[-1])}
     return {
-        "sentence": order.SENTENCE,
-        "shuffled": order.SHUFFLED,
-        "changes": {trial.title: trial.change for trial in trials},
-        "files": _save({"order": order.order_figure([*trials[:2], trials[-1]])}, folder),
+        "sentence": _SENTENCE,
+        "shuffled": _SHUFFLED,
+        "changes": {case: (a - b).abs().max().item() for case, (a, b) in outputs.items()},
+        "files": _save({"order": encoding_plots.order_figure(drawn, words, order)}, folder),
     }
 
 
-@style.styled
+@same_draws()
+def _shuffle(name: str, order: list[int], causal: bool) -> tuple[Tensor, Tensor]:
+    """Each word's output [T, D] from one layer, in the sentence and in this other order."""
+    model = new_model(load_parts({"encoding": Node(name, "")}))
+    plan = layer_plans(model.encoding)[0]
+    vectors = torch.randn(1, len(order), model.encoding.sizes.width)
+    no_separators = torch.full((1, len(order)), model.embedding.num_embeddings - 1)
+
+    def outputs(x: Tensor) -> Tensor:
+        x = model.encoding.embed(x, torch.arange(len(order)))
+        q, k, v, inputs = model.layers[0].project(x, model.encoding)
+        q = 6 * q  # untrained attention is so even that all words' outputs would look alike
+        block = open_block(q, k, plan, inputs=inputs, v=v, tokens=no_separators)
+        return attend_plainly(block, v, plan, causal)[0].transpose(0, 1).flatten(1)
+
+    return outputs(vectors), outputs(vectors[:, order])[torch.tensor(order).argsort()]
+
+
 def show_run(run: TinyRun, solved: bool | None, length: int, folder: Path) -> dict[str, Any]:
-    config, trained = run.config, run.config.longest_trained
+    config = run.config
+    trained = config.longest_trained
     title = f"{config.label or config.encoding.label} on {config.task.label}, seed {config.seed}"
-    found, met = diagnosis.diagnose(run, length, solved), diagnosis.met_in_training(run)
-    maps = {size: diagnosis.attention_maps(run, size) for size in (trained, length)}
-    example, encoding = _example(run, length), run.model.encoding.cpu()
+    found = diagnose(run, length, solved)
+    maps = {size: attention_maps(run, size) for size in (trained, length)}
+    encoding = run.model.encoding.cpu()
     notes = not_drawn(encoding)
     if reads_tokens(encoding, config.build_task()):
         notes.append("It takes positions from the tokens, and no probe can move those.")
-    drawn = {
-        f"diagnosis-{length}": plots.diagnosis_figure(found, met, title),
-        f"attention-{length}": plots.attention_figure(maps, title, trained),
-        f"encoding-{length}": encoding_figure(
-            encoding, config, f"{title}, trained", length, met.distance
-        ),
+    figures = {
+        f"diagnosis-{length}": run_plots.diagnosis_figure(found, title),
+        f"attention-{length}": run_plots.attention_figure(maps, title, trained),
+        f"encoding-{length}": encoding_figure(encoding, config, f"{title}, trained", length),
     }
-    measured = [rung for rung in found.ladder if rung.answers.finite and encoding.attends]
+    measured = [at for at in found.lengths if at.answers.finite and at.entropy]
     return {
         "run": run.name,
         "train_length": trained,
         "length": length,
-        "metric": answers.metric_of(run).key,
+        "metric": found.lengths[0].answers.metric.key,
         "probes": {name: probe.score for name, probe in found.probes.items()},
         "not_applicable": {name: p.why_not for name, p in found.probes.items() if p.why_not},
-        "verdict": found.verdict.text,
-        "cause": found.verdict.kind,
-        "entropy": {r.length: r.entropy.nanmean().item() for r in measured},
-        "drift": None
-        if found.drift is None
-        else found.drift.nan_to_num(0, 0, 0).abs().max().item(),
+        "verdict": found.verdict,
+        "cause": found.cause,
+        "entropy": {at.length: torch.cat([*at.entropy.values()]).mean().item() for at in measured},
         "notes": notes,
-        "example": example,
-        "files": _save(drawn, folder / file_stem(run.name)),
+        "files": _save(figures, folder / file_stem(run.name)),
     }
-
-
-def _example(run: TinyRun, length: int) -> dict[str, Any]:
-    """The first example that has an error, from a little before that error."""
-    task = run.config.build_task()
-    for index in range(_EXAMPLES_SEARCHED):
-        batch = answers.examples(run, length, 1, first=index)
-        given = answers.answer(run, batch).tokens[0].tolist()
-        pairs = zip(batch.targets[0].tolist(), given, strict=True)
-        scored = [
-            {"position": position, "expected": task.token_name(target), "got": task.token_name(got)}
-            for position, (target, got) in enumerate(pairs, length - batch.targets.shape[1])
-            if target != UNSCORED
-        ]
-        if wrong := [i for i, token in enumerate(scored) if token["expected"] != token["got"]]:
-            break
-    start = max(0, wrong[0] - 8) if wrong else 0
-    shown = scored[start : start + _EXAMPLE_TOKENS]
-    return {"index": index, "scored": len(scored), "errors": len(wrong), "tokens": shown}
 
 
 def _save(drawn: dict[str, "Figure | None"], folder: Path) -> list[str]:

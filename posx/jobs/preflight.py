@@ -10,7 +10,7 @@ import torch
 from posx import devices
 from posx.config.identity import digest
 from posx.config.plugins import describe_error
-from posx.diagnostics.checks.causality import require_causal
+from posx.diagnostics.claims import require_causal
 from posx.errors import FileError, InputError, PosxError, counted, warn
 from posx.jobs.plan import Job
 from posx.jobs.progress import Event, Listener

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from posx.diagnostics.checks.causality import require_causal
+from posx.diagnostics.claims import require_causal
 from posx.errors import InputError
 from posx.study import load_study
 

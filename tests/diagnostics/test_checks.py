@@ -3,9 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from posx.diagnostics.checks import Broken
-from posx.diagnostics.checks.encodings import check_encoding
-from posx.diagnostics.checks.subjects import subjects
+from posx.diagnostics.check import run_check, subjects
 from posx.encodings import ENCODINGS
 
 TEMPLATE = """
@@ -30,7 +28,6 @@ def sparse_score(self, b):
     return keys.clamp(min=0), torch.where(keys < 0, -torch.inf, 0.0)[:, None]
 """
 RUNNING_SUM = """
-score = posx.Encoding.score
 cache_lookback = 0
 def advance_state(self, block, state):
     sums = block.v.cumsum(2) + (state[0] if state else 0)
@@ -46,7 +43,7 @@ BROKEN = [
         "    return x.flip(1) if sublayer == 'feed_forward' else x",
     ),
     ("causal", "def adjust_output(self, block, out): return out + block.v.mean(2, keepdim=True)"),
-    ("causal", "score = posx.Encoding.score\ndef replace_attention(self, b): return b.v.flip(2)"),
+    ("causal", "def replace_attention(self, b): return b.v.flip(2)"),
     ("fast paths", "def adjust_output(self, block, out): return out.cumsum(2)"),
     ("fast paths", LAST_TWO.format(2)),
     ("cache", RUNNING_SUM.format("block.v")),
@@ -98,7 +95,6 @@ BROKEN = [
     ("shift", "relative = False"),
     ("shift", "point = None"),
     ("learned", "learned = True"),
-    ("extend", 'extensions = ("yarn",)'),
     (
         "bf16",
         "def score(self, b):\n"
@@ -116,15 +112,18 @@ BROKEN = [
 
 
 def write_plugin(body):
-    Path("mine.py").write_text(TEMPLATE.format("".join(f"    {x}\n" for x in body.splitlines())))
+    text = TEMPLATE.format("".join(f"    {x}\n" for x in body.splitlines()))
+    if "advance_state" in body or "replace_attention" in body:
+        text = text.replace("def score", "def unused")
+    Path("mine.py").write_text(text)
     return "mine.py"
 
 
 def failure(spec, check):
-    (subject,) = subjects([spec], SMALL[1::2])
-    with pytest.raises(Broken) as caught:
-        check_encoding(subject.config, torch.device("cpu"), check)
-    return str(caught.value)
+    ((kind, config),) = subjects([spec], SMALL[1::2])
+    passed, detail = run_check(kind, check, config, torch.device("cpu"))
+    assert not passed and "Error" not in detail
+    return detail
 
 
 @pytest.mark.parametrize(
@@ -167,6 +166,13 @@ def test_each_check_catches_its_fault(check, body):
     assert failure(write_plugin(body), check)
 
 
+def test_a_subclass_that_ignores_the_methods_of_its_base_is_caught():
+    Path("deaf.py").write_text(
+        "import posx\nclass Deaf(posx.RoPE):\n    def query_key(self, b): return b.q, b.k"
+    )
+    assert "changes nothing" in failure("deaf.py", "extend")
+
+
 def test_a_plugin_that_only_works_in_float32_is_caught_at_its_own_line(cli):
     body = "def score(self, b): return b.q @ torch.ones(b.q.shape[-1], 1) * b.distance"
     out = cli("check", write_plugin(body), *SMALL, "--device", "cpu", expect=1).out
@@ -186,5 +192,5 @@ def test_a_plugin_that_mixes_queries_is_told_so():
 
 def test_by_default_an_encoding_that_the_settings_do_not_suit_is_left_out():
     with pytest.warns(UserWarning, match="is not checked: .* drop the sink"):
-        labels = {subject.label for subject in subjects((), ["model.sink=true"])}
+        labels = {config.encoding.label for _, config in subjects((), ["model.sink=true"])}
     assert "rope" in labels and "stick_breaking" not in labels

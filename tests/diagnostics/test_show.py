@@ -5,11 +5,15 @@ import pytest
 import torch
 
 import posx
-from posx.diagnostics import show
-from posx.diagnostics.failure import answers, diagnosis
-from posx.diagnostics.failure.interventions import Cause, answer_without
-from posx.diagnostics.plots import bias_by_distance, influence_by_distance, score_by_distance
+from posx.diagnostics import measure, show
+from posx.diagnostics.encoding_plots import (
+    bias_by_distance,
+    influence_by_distance,
+    score_by_distance,
+)
+from posx.diagnostics.probes import answer_with
 from posx.encodings import ENCODINGS
+from posx.encodings.plan import layer_plans
 from tests.helpers import close, encoding_of, python, tiny
 
 
@@ -47,15 +51,17 @@ def test_each_kind_of_encoding_is_drawn(cli, name, count):
     assert [is_png(path) for path in cli("show", name, "--json").json["files"]] == [True] * count
 
 
+@torch.no_grad()
 def test_the_curves_are_the_formulas():
     close(
-        bias_by_distance(encoding_of("alibi"), 0, 3),
+        bias_by_distance(layer_plans(encoding_of("alibi"))[0], 3),
         [[0, -1 / 16, -2 / 16], [0, -1 / 256, -2 / 256]],
     )
     expected = [math.sqrt(2) * math.cos(distance) for distance in range(4)]
-    close(score_by_distance(encoding_of("rope", 2, 1), 4), expected)
+    close(score_by_distance(layer_plans(encoding_of("rope", 2, 1))[0], 4), expected)
 
 
+@torch.no_grad()
 def test_a_convolution_is_drawn_by_distance_and_has_no_position_vectors(cli):
     conv = encoding_of({"name": "conv", "kernel": 3}, width=3, heads=1)
     conv.filters.data = torch.eye(3)[:, None] * torch.tensor([6.0, -1.5, 3.0])[:, None]
@@ -73,12 +79,11 @@ def test_measurements_of_attention_that_is_known_to_be_even():
     run = posx.load_run(posx.train(tiny(encoding="rope")).path[0])
     for layer in run.model.layers:
         layer.query.weight.data.zero_()
-    found = diagnosis.diagnose(run, 60, solved=True)
-    assert found.ladder[-1].entropy.mean() == pytest.approx(sum(map(math.log, range(31, 60))) / 29)
-    assert set(found.ladder[-1].distances) == {29}
-    assert found.probes["shifted"].why_not == "it changes no logit" and not found.drift.any()
-    close(diagnosis.attention_maps(run, 28)[1][0, 3, :5], [0.25, 0.25, 0.25, 0.25, 0])
-    pooled = diagnosis.attention_maps(run, 1000)[0]
+    longest = measure.measure_lengths(run, 60)[-1]
+    close(longest.entropy[1], [sum(map(math.log, range(31, 60))) / 29] * 2)
+    assert set(longest.by_distance[0]) == {29}
+    close(measure.attention_maps(run, 28)[1][0, 3, :5], [0.25, 0.25, 0.25, 0.25, 0])
+    pooled = measure.attention_maps(run, 1000)[0]
     assert pooled.shape == (2, 256, 256) and (pooled.sum(-1) - 1).abs().max() < 1e-4
 
 
@@ -122,15 +127,14 @@ def test_a_run_says_what_does_not_apply(monkeypatch, encoding, extras, figures, 
     assert [Path(file).stem for file in found["files"]] == [f"{n}-40" for n in figures.split()]
     assert all(words in note for words, note in zip(notes, found["notes"], strict=True))
     assert bool(found["entropy"]) == ("attention" in figures)
-    assert (found["drift"] is not None) == (encoding == "alibi")
     assert all(map(math.isfinite, found["entropy"].values()))
 
     # With no cause taken out, the probes' attention is the model's own.
     run = posx.load_run(path)
-    batch = answers.examples(run, 40, 2)
-    plain = answers.answer(run, batch)
-    assert answer_without(run, batch, [], lambda _: None).same_logits(plain)
-    assert answer_without(run, batch, list(Cause), lambda _: None).finite
+    batch = measure.examples(run, 40, 2)
+    plain = measure.answer(run, batch)
+    assert answer_with(run, batch).same_logits(plain)
+    assert answer_with(run, batch, capped=True).finite
 
 
 def test_a_notebooks_backend_does_not_stop_it():

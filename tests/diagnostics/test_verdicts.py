@@ -9,7 +9,7 @@ import torch
 
 import posx
 from posx.diagnostics import show
-from posx.diagnostics.failure.diagnosis import diagnose
+from posx.diagnostics.diagnosis import diagnose
 from posx.model.build import new_model
 from posx.store.runs import Run
 from posx.study import load_study
@@ -71,13 +71,13 @@ def built(hook, margin):
         ("pass", BLUNT, "keys", ["thinned"]),
         (BLIND_FAR_BACK, SHARP, "distances", ["capped"]),
         (BLIND_FAR_ON, SHARP, "positions", ["wrapped"]),
-        (BLIND_FAR_BACK, BLUNT, "mixed", []),
+        (BLIND_FAR_BACK, BLUNT, "distances", []),
         (COUNTS, SHARP, "unknown", []),  # no cause is named by elimination
     ],
 )
 def test_the_cause_that_was_built_in_is_found(hook, margin, cause, mended_by):
     found = diagnose(built(hook, margin), LONG, solved=True)
-    assert found.probes["short"].score == 1 and found.verdict.kind == cause
+    assert found.probes["short"].score == 1 and found.cause == cause
     alone = ("long", "wrapped", "capped", "thinned")
     assert [name for name in alone if found.probes[name].score == 1] == mended_by
 
@@ -85,12 +85,12 @@ def test_the_cause_that_was_built_in_is_found(hook, margin, cause, mended_by):
 def test_unseen_positions_from_the_tokens_are_not_called_too_many_keys():
     found = diagnose(built(LURED_BY_STRUCTURE, SHARP), LONG, solved=True)
     assert (found.probes["short"].score, found.probes["long"].score) == (1, 0)
-    assert found.verdict.kind == "unknown" and not found.verdict.causes
+    assert found.cause == "unknown"
 
 
 @pytest.mark.parametrize(("sight", "score"), [(LONG - 3, 1), (LONG - 4, 0)])
 def test_a_stretched_answer_is_exactly_as_far_back_as_a_long_examples(sight, score):
-    run = built(f"def score(self, b): return -100.0 * (b.distance > {sight})", SHARP)
+    run = built(f"def score(self, b): return -100.0 * (b.distance > {sight})", BLUNT)
     assert diagnose(run, LONG, solved=True).probes["stretched"].score == score
 
 
@@ -102,7 +102,6 @@ def trained(encoding, steps):
 def test_a_trained_table_fails_on_positions(cli):
     found = cli("show", trained("learned", 200), "--length", 24, "--json").json
     assert found["cause"] == "positions" and "positions that it never saw" in found["verdict"]
-    assert found["drift"] > 0.01 and found["example"]["errors"] > 0
     assert [Path(path).read_bytes()[:4] for path in found["files"]] == [b"\x89PNG"] * 3
 
 
@@ -134,7 +133,7 @@ def test_only_what_training_met_is_shaded(monkeypatch):
         return tuple(axes.patches[0].get_bbox().intervalx)
 
     # BOS, 13 symbols and SEP; then the answer, whose last symbol is given at position 26.
-    assert shaded("diagnosis-60", "Score by distance") == (12.5, 13.5)
+    assert shaded("diagnosis-60", "Score by distance") == (-0.5, 13.5)
     assert shaded("diagnosis-60", "Score by position") == (-0.5, 26.5)
     assert shaded("encoding-60", "Layer 0: bias") == (0, 4)
-    assert shaded("encoding-60", "Layer 1: bias") == (0, 26)
+    assert shaded("encoding-60", "Layer 1: bias") == (0, 28)

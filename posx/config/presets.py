@@ -1,1 +1,0 @@
-from posx.config.parse import expanded as expanded

@@ -1,1 +1,0 @@
-"""Why a trained run fails past its training length."""
