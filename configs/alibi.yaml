@@ -1,7 +1,6 @@
 # ALiBi's linear bias, on copy
 # yaml-language-server: $schema=./posx.schema.json
-recipe: 2
 encoding: alibi
 task: copy
 seed: 0
-# Every other key takes its value from the recipe. docs/configs.md lists them.
+# Every other key has its default. docs/configs.md lists them.

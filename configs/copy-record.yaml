@@ -1,7 +1,6 @@
 # Copies strings of 4,096 symbols after training on 32 to 64, on 3 seeds
 # A string of n symbols is an example of 2n + 2 tokens.
 # yaml-language-server: $schema=./posx.schema.json
-recipe: 2
 encoding: {name: conv, kernel: 10, fixed_log_scale: 0.22}
 task: {name: copy, vocab: 32, end_token: true}
 model: {layers: 1, width: 64, heads: 1, ff_ratio: 1, qk_norm: true}

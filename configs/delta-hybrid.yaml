@@ -1,6 +1,5 @@
 # A recurrent layer under attention with no encoding, on copy and recall, 3 seeds
 # yaml-language-server: $schema=./posx.schema.json
-recipe: 2
 encoding: {name: gated_delta, layers: [0]}
 grid:
   task: [copy, recall]

@@ -1,6 +1,5 @@
 # Parity with no scratchpad at 2,048 tokens after training on 64: one recurrent layer, 3 seeds
 # yaml-language-server: $schema=./posx.schema.json
-recipe: 2
 # Every 1 must be the same exact reflection of the memory. So no neighbour changes its key,
 # nothing decays, and its step reaches 2.
 encoding: {name: gated_delta, kernel: 1, decay: false, beta: clipped}

@@ -1,6 +1,5 @@
 # Two-token recall (MQMTAR) in its paper's layout, at 1,000 times the training length, on 3 seeds
 # yaml-language-server: $schema=./posx.schema.json
-recipe: 2
 task: {name: mqmtar, layout: paper}
 model: {layers: 1, width: 128, heads: 1, ff_ratio: 1, qk_norm: true}
 # The questions and the answer add 25 tokens to the paper's lengths of 64, 4,096 and 65,536.

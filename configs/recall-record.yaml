@@ -1,6 +1,5 @@
 # Two-token recall (MQMTAR) at 65,536 tokens after training on 64, on 3 seeds
 # yaml-language-server: $schema=./posx.schema.json
-recipe: 2
 task: mqmtar
 model: {layers: 2, width: 256, heads: 1, ff_ratio: 1, qk_norm: true}
 # On a CPU that has no bf16 in hardware, float32 is much faster.

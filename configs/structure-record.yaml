@@ -1,6 +1,5 @@
 # Copy, reverse, addition and parity at 65,536 tokens after training on 64, on 3 seeds
 # yaml-language-server: $schema=./posx.schema.json
-recipe: 2
 model: {layers: 1, width: 32}
 train: {decay_share: 0.6}
 x-runs: &runs

@@ -1,6 +1,5 @@
 # The main table: six encodings and the control, on copy and recall, 3 seeds
 # yaml-language-server: $schema=./posx.schema.json
-recipe: 2
 train: {length: 64}
 eval: {lengths: [64, 128, 256, 512, 1024, 2048, 4096]}
 grid:

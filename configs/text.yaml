@@ -1,6 +1,5 @@
 # The six main encodings on the bytes of Python's standard library, 1 seed
 # yaml-language-server: $schema=./posx.schema.json
-recipe: 2
 task: text  # or your own, as in {name: text, path: corpus/}
 eval: {lengths: [64, 128, 256, 512, 1024]}
 grid:

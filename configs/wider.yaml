@@ -1,6 +1,5 @@
 # The other encodings and the extensions on copy and recall, and the six on the other tasks
 # yaml-language-server: $schema=./posx.schema.json
-recipe: 2
 eval: {lengths: [64, 128, 256, 512, 1024]}
 grid:
   - task: [copy, recall]

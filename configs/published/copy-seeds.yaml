@@ -1,6 +1,5 @@
 # T5 and ALiBi on copy, on enough seeds to say how often each reaches 256 tokens
 # yaml-language-server: $schema=../posx.schema.json
-recipe: 2
 task: copy
 eval: {lengths: [64, 128, 256, 512]}
 grid:

@@ -1,6 +1,5 @@
 # The main table's cells at 4 layers, on 3 seeds
 # yaml-language-server: $schema=../posx.schema.json
-recipe: 2
 model: {layers: 4}
 eval: {lengths: [64, 128, 256, 512]}
 grid:

@@ -1,6 +1,5 @@
 # sweep.yaml on 10 seeds, with RoPE's test-time extensions and a fine-tune
 # yaml-language-server: $schema=../posx.schema.json
-recipe: 2
 x-seeds: &seeds [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
 grid:
   - seed: *seeds

@@ -1,6 +1,5 @@
 # text.yaml on 3 seeds, with the control and the hybrid
 # yaml-language-server: $schema=../posx.schema.json
-recipe: 2
 task: text
 eval: {lengths: [64, 128, 256, 512, 1024]}
 grid:

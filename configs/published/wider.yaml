@@ -1,6 +1,5 @@
 # The other encodings on copy and recall, and the six on the other tasks, on 3 seeds
 # yaml-language-server: $schema=../posx.schema.json
-recipe: 2
 x-seeds: &seeds [0, 1, 2]
 x-six: &six [sinusoidal, learned, shaw, t5, rope, alibi]
 x-recent: &recent [coupled, rope_2d, gated_delta, {name: gated_delta, layers: [0]}]
