@@ -42,8 +42,6 @@ class _File:
 class Corpus:
     """Files stand in the order of their hashes, so names play no part, and copies count once."""
 
-    doubts = ()  # until its last reader is gone
-
     def __init__(
         self,
         name: str,

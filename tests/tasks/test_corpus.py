@@ -6,14 +6,14 @@ import pytest
 import torch.nn.functional as F
 
 import posx
-from posx.config.data import check_unchanged
 from posx.errors import InputError
-from posx.jobs.plan import Job, plan
+from posx.jobs.plan import Job
+from posx.store.data import check_unchanged
 from posx.study import load_study
 from posx.tasks.corpus import open_corpus
 from posx.tasks.streams import SPLITS
 from posx.training.batches import held_out_batch
-from tests.helpers import tiny, write_config
+from tests.helpers import jobs_in, tiny, write_config
 
 
 def prose(size, seed=0, letters="etaoinshrdlu"):
@@ -102,7 +102,7 @@ def test_other_text_in_a_config_reaches_a_worker_and_is_checked_there():
     path = folder(a=prose(9000), b=prose(900, 1))
     Path("other.txt").write_text(prose(9000, 2))
     config = text(path, test="b.txt")
-    (job,) = plan(load_study(config, ["eval.task={path: other.txt}"]).cells)
+    (job,) = jobs_in(config, ["eval.task={path: other.txt}"])
     job = Job.from_message(job.to_message())
     request = job.requests[-1]
     assert job.config.build_task(request.task).corpus.name == "other.txt"
