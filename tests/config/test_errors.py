@@ -56,7 +56,7 @@ HUNDRED = list(range(101))
         ("seed: !!python/object/apply:int [1]", "remove the tag"),
         ("train: 5", "c.yaml:1: train: expected `key: value` pairs"),
         ("model:\n  heads: 5", "c.yaml:2: model.heads: 5 does not divide width 64; try 4"),
-        ("model: {width: 12}", "RoPE turns pairs"),
+        ("model: {width: 12}", "RoPE rotates pairs"),
         (
             "model: {width: 2048}\nencoding: {name: conv, kernel: 999}",
             "c.yaml:2: encoding: 4,257,507,328 parameters",
