@@ -85,10 +85,6 @@ class Component:
     def reads_data(self) -> bool:
         return issubclass(self.cls, Task) and self.cls.data_fingerprint is not Task.data_fingerprint
 
-    @property
-    def replaces_attention(self) -> bool:  # TEMPORARY
-        return any("replace_attention" in hooks_of(part.cls) for part in self.parts or [self])
-
     def takes(self, options: Mapping[str, Any]) -> bool:
         return options.keys() <= self.cls.Options.model_fields.keys()
 
@@ -112,12 +108,6 @@ class Component:
         with torch.device("meta"):
             named = base(self.options, sizes).named_parameters()
         return sum(parameter.numel() for name, parameter in named if name != "log_scale")
-
-    def outline(self, sizes: Sizes) -> Any:  # TEMPORARY
-        from types import SimpleNamespace
-
-        plans = self.plans(sizes)
-        return SimpleNamespace(in_layers=lambda: plans, attends=any(p.attends for p in plans))
 
     def to_dict(self, kind: str) -> dict[str, Any]:
         """As a config spells it, with a plug-in at the place where a run stores it."""
@@ -245,10 +235,6 @@ def _check_options_class(kind: str, cls: Any, plugin: Plugin) -> None:
 
 def refuse_misleading(encoding: Component, sizes: Sizes) -> None:
     """For a newly read config. A stored run with such settings still opens."""
-
-
-def check_nothing_is_shadowed(encoding: Component) -> None:  # TEMPORARY
-    pass
 
 
 def encoding_from(spec: Any, **sizes: Any) -> tuple[Component, Sizes]:

@@ -46,21 +46,22 @@ class Sizes:
         return self.width // self.heads
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Block:
     """Some queries and keys of one layer. Keys later than a query are masked afterwards."""
 
     layer: int
     q: Tensor  # [B, H, Q, d]
     k: Tensor  # [B, H, K, d]
-    positions: Tensor  # [B|1, T], of the whole sequence
+    v: Tensor | None = None  # [B, H, K, d]
     queries: slice  # which of the T tokens are this block's queries
     keys: slice
-    inputs: Tensor | None = None  # [B, T, D], the layer's normalised input, whole
-    prepared: Any = None  # what `prepare` returned for this layer
-    v: Tensor | None = None  # [B, H, K, d]
-    tokens: Tensor | None = None  # [B, T], of the whole sequence
+    # These three are of the whole sequence.
+    positions: Tensor  # [B|1, T]
+    tokens: Tensor | None = None  # [B, T]
+    inputs: Tensor | None = None  # [B, T, D], the layer's normalised input
     sink: Tensor | None = None  # [H], a logit that joins each softmax
+    prepared: Any = None  # what `prepare` returned for this layer
 
     @property
     def query_positions(self) -> Tensor:
@@ -254,53 +255,8 @@ class Encoding(nn.Module):
                 state[key] = own
         self.load_state_dict(state)
 
-    # TEMPORARY-BEGIN
-    extensions: tuple[str, ...] = ()
-
-    @classmethod
-    def applicable_extensions(cls, options: Any) -> tuple[str, ...]:
-        from posx.encodings.methods import built_in_methods
-
-        return tuple(name for name in built_in_methods(cls, options, 1) if name != "window")
-
-    @classmethod
-    def parameter_count(cls, options: Any, sizes: Sizes) -> int:
-        from importlib import import_module
-
-        component = import_module("posx.config.components").Component("", cls, options)
-        return component.parameter_count(sizes)
-
-    @classmethod
-    def has_hook(cls, hook: str) -> bool:
-        return hook in hooks_of(cls)
-
-    def in_layers(self) -> Any:
-        from posx.encodings.plan import layer_plans
-
-        return layer_plans(self)
-
-    def at_layer(self, layer: int) -> Any:
-        return self.in_layers()[layer]
-
-    def overrides(self, hook: str) -> bool:
-        return hook in self.in_layers()[0].hooks
-
-    @property
-    def attends(self) -> bool:
-        return any(plan.attends for plan in self.in_layers())
-
-    @property
-    def only_in_layers(self) -> Any:
-        return self.options.layers
-
-    # TEMPORARY-END
-
 
 NO_OPTIONS = Encoding.Options.model_validate({})
-
-
-def common_option(given: Any, key: str) -> Any:  # TEMPORARY
-    return getattr(given, key)
 
 
 def classes_above(cls: type, base: type = Encoding) -> list[type]:
@@ -311,11 +267,14 @@ def classes_above(cls: type, base: type = Encoding) -> list[type]:
 def hooks_of(cls: type, base: type = Encoding) -> set[str]:
     """The hooks that `cls` changes in `base`."""
     defined = {name for kind in classes_above(cls, base) for name in vars(kind)}
-    if "embed_tokens" in defined:
-        defined.add("embed")
-    if "advance_state" in defined:
-        defined.add("replace_attention")
-    return defined.intersection([*EMBEDDING_HOOKS, *LAYER_HOOKS])
+    hooks = defined.intersection([*EMBEDDING_HOOKS, *LAYER_HOOKS])
+    # A subclass can take a hook away again, with `score = posx.Encoding.score`.
+    hooks = {hook for hook in hooks if getattr(cls, hook) is not getattr(Encoding, hook)}
+    if "embed_tokens" in hooks:
+        hooks.add("embed")
+    if "advance_state" in hooks:
+        hooks.add("replace_attention")
+    return hooks
 
 
 def in_layer(options: Any, layer: int) -> bool:

@@ -90,20 +90,6 @@ class LayerPlan:
             return "by_distance"
         return "blocks" if self.constant_past is None else "band"
 
-    # TEMPORARY-BEGIN
-    def overrides(self, hook: str) -> bool:
-        return hook in self.hooks
-
-    def __getattr__(self, name: str) -> Any:
-        old = {"attention_window": "window", "logit_noise_std": "logit_noise"}
-        if name in old:
-            return getattr(self, old[name])
-        if name in (*LAYER_HOOKS, "sparse_score", "sizes"):
-            return getattr(self.encoding, name)
-        raise AttributeError(name)
-
-    # TEMPORARY-END
-
 
 def layer_plans(encoding: Encoding) -> tuple[LayerPlan, ...]:
     """Those of a built encoding. They are made on the first call."""

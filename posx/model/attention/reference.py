@@ -30,18 +30,9 @@ def whole_block(q: Tensor, k: Tensor, layer: int, positions: Tensor | None, **ot
 
 
 def open_block(
-    q: Tensor,
-    k: Tensor,
-    plan: Any = None,
-    layer: Any = None,  # TEMPORARY
-    positions: Tensor | None = None,
-    inputs: Any = None,
-    encoding: Any = None,
-    **others: Any,
+    q: Tensor, k: Tensor, plan: LayerPlan, *, positions: Tensor | None = None, **others: Any
 ) -> Block:
-    plan = plan or encoding
-    plan = plan if isinstance(plan, LayerPlan) else plan.at_layer(layer or 0)
-    return opened(whole_block(q, k, plan.layer, positions, inputs=inputs, **others), plan)
+    return opened(whole_block(q, k, plan.layer, positions, **others), plan)
 
 
 def opened(block: Block, plan: LayerPlan, rotated: bool = False) -> Block:
@@ -56,10 +47,6 @@ def opened(block: Block, plan: LayerPlan, rotated: bool = False) -> Block:
     if "prepare" in plan.hooks:
         block = replace(block, prepared=plan.encoding.prepare(block))
     return block
-
-
-def rewrites_attention(plan: LayerPlan) -> bool:  # TEMPORARY
-    return plan.rewrites
 
 
 def is_noisy(plan: LayerPlan) -> bool:

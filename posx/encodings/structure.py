@@ -1,1 +1,0 @@
-from posx.encodings.positions import coordinates as coordinates  # TEMPORARY
