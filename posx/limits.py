@@ -1,4 +1,4 @@
-"""Bounds on input, far above real use, so that a slip is refused before it eats the machine."""
+"""Bounds on input, far above real use, so that a mistake is refused before it eats the machine."""
 
 CONFIG_BYTES = 1_000_000
 CONFIG_NODES = 100_000  # counted after aliases are expanded

@@ -107,7 +107,8 @@ _ADVICE = {
 
 
 def _explain(error: dict[str, Any], key: str) -> str:
-    kind, given = error["type"], error["input"]
+    kind = error["type"]
+    given = error["input"]
     if kind == "value_error":
         return str(error["ctx"]["error"])
     if kind == "missing":
