@@ -20,13 +20,13 @@ from scipy.stats import binomtest, permutation_test, spearmanr
 
 import posx
 from posx.config.identity import card_of, parent_of
-from posx.config.load import load_study
 from posx.config.pretrained import ModelCard
-from posx.reports.data import select_runs
-from posx.reports.data.io import read_csv
 from posx.reports.document import Document
 from posx.reports.render import latex, markdown
+from posx.reports.selection import matching
+from posx.reports.sources import read_sources
 from posx.reports.tables import NOTHING, number, unsolved_flag
+from posx.study import load_study
 from posx.tasks.metrics import METRICS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -59,7 +59,8 @@ def publish(name, *sources):
         posx.report(*sources, config=config, out=scratch, figures=False)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        shutil.copy(Path(scratch, "results.csv"), folder)
+        (table,) = Path(scratch).glob("views/*/results.csv")
+        shutil.copy(table, folder)
     if name in _FIGURES:
         stem, where = _FIGURES[name]
         figure = posx.figures(*sources, config=config, where=where)[stem]
@@ -67,7 +68,8 @@ def publish(name, *sources):
 
 
 def document(name):
-    return Document(read_csv(PUBLISHED / name / "results.csv"))
+    runs, _ = read_sources([PUBLISHED / name])
+    return Document(runs)
 
 
 def study_of(name):
@@ -115,7 +117,7 @@ def _panels(name, choices):
     tasks = [word for word in choices if word.isalpha()]
     if tasks:
         conditions.append(f"task={','.join(tasks)}")
-    panels = Document(select_runs.matching_rows(document(name).rows, conditions)).panels
+    panels = Document(matching(document(name).runs, conditions)).panels
     if tasks:
         return sorted(panels, key=lambda panel: tasks.index(panel.rows[0].task))
     return panels

@@ -12,8 +12,8 @@ import posx
 from posx.cli.app import app
 from posx.encodings import ENCODINGS
 from posx.encodings.base import LAYER_HOOKS
-from posx.reports.analysis.statistics import estimate
-from posx.reports.data.rows import Row
+from posx.reports.rows import Row
+from posx.reports.statistics import estimate
 from posx.study import load_study
 from posx.tasks import TASKS
 from tests.helpers import ROOT, documented, tiny

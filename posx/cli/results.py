@@ -62,7 +62,7 @@ def report(
     format_name = format_name and format_name.lower()
     if format_name and format_name not in FORMATS:
         raise InputError(f"--format {format_name}: {suggest(format_name, FORMATS)}")
-    document = report(
+    made = report(
         *(sources or ()),
         out=out,
         where=where or (),
@@ -76,7 +76,8 @@ def report(
         tensorboard=tensorboard,
         figures=not tables_only,
         trust_code=trust_code,
-    ).document
+    )
+    document = made.document
     if json:
         print_json([vars(row) for row in document.rows])
     elif format_name:
@@ -85,8 +86,8 @@ def report(
     else:
         terminal.show(document, stdout_console(), with_seeds=seeds, full=full)
     names = [f"{path.name}/" if path.is_dir() else path.name for path in document.written]
-    say(f"Wrote {out}/: {', '.join(names)}")
-    if tables_only and has_figures(out):
+    say(f"Wrote {made.folder}/: {', '.join(names)}")
+    if tables_only and has_figures(made.folder):
         say("warning: report.html and figures/ were not redrawn, and may be out of date")
 
 

@@ -1,6 +1,5 @@
 """train, evaluate and sweep. Each makes its jobs, and `_carry_out` does the rest."""
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from posx import devices
 from posx.commands import Words, several
+from posx.commands.report import sweep_of
 from posx.commands.runs import choose_runs
 from posx.config.grid import Overrides
 from posx.config.load import ConfigSource, OverrideSource, read_overrides
@@ -22,11 +22,12 @@ from posx.jobs.plan import Job, plan
 from posx.jobs.progress import Event, Listener, showing_progress
 from posx.jobs.slots import Resources
 from posx.jobs.slurm import queued_runs
-from posx.reports.build import refresh, select
-from posx.reports.data.io import to_frame
-from posx.reports.data.rows import Row, requested_rows, verdict
-from posx.reports.data.settings import what_differs
+from posx.reports.build import kept_settings, refresh, select
 from posx.reports.document import Document
+from posx.reports.labels import what_differs
+from posx.reports.rows import Row, to_frame
+from posx.reports.runs import merge
+from posx.reports.sources import requested_rows
 from posx.reports.tables import headline
 from posx.store.folders import Results
 from posx.store.runs import stored_config
@@ -60,8 +61,8 @@ class Outcome:
         """All of its rows, under the names, order and baseline that their folder keeps."""
         with unwarned():
             first = next(iter(self.written), None)
-            options = first.read_report_settings() if first else ReportSettings()
-            return select(self.rows, options.model_copy(update={"where": [], "best": None}), {})
+            options = kept_settings(first) if first else ReportSettings()
+            return select(merge(self.rows), options, {})
 
     def write_reports(self, folders: Sequence[Results | None], with_figures: bool) -> None:
         for results in dict.fromkeys(folders):
@@ -201,6 +202,9 @@ def sweep(
         outcome = _carry_out(jobs, place, resources, listener, study.report, force, wait)
     if wait:
         outcome.write_reports([results], figures)
+        if outcome.rows and study.report and (study.report.where or study.report.best):
+            own = refresh(results, figures, sweep_of(study, config, overrides))
+            outcome.written[results] += own.written
     else:
         outcome.instead = _states(jobs, results)
     return outcome
@@ -284,13 +288,13 @@ def _states(jobs: list[Job], results: Results, force: bool = False) -> list[dict
 
 def verdict_on(row: Row) -> str:
     """The end of a line about a run's score at its training length."""
-    return {True: ", solved", False: ", NOT solved", None: ""}[verdict([row])]
+    return {True: ", solved", False: ", NOT solved", None: ""}[row.solved]
 
 
 def _described(listener: Listener, jobs: list[Job]) -> Listener:
     """Adds what sets a run apart to its events, and its score to the event that it is done."""
     by_name = {job.name: job for job in jobs}
-    runs = [(json.dumps(job.config.to_dict()), json.dumps(job.config.code)) for job in jobs]
+    runs = [(job.config.to_dict(), job.config.code) for job in jobs]
     differs = dict(zip((job.name for job in jobs), what_differs(runs), strict=True))
 
     def relay(event: Event) -> None:

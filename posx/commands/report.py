@@ -1,20 +1,18 @@
 """report and figures. Without `config`, neither needs torch."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from posx.commands import Words, several
-from posx.config.identity import Variant
 from posx.config.load import ConfigSource, OverrideSource
 from posx.config.sections import ReportSettings
 from posx.config.validation import validate
-from posx.errors import InputError, counted, warn
+from posx.errors import InputError, warn
 from posx.reports import notes
-from posx.reports.build import View, read_report, write_report
-from posx.reports.data.rows import Row
+from posx.reports.build import Sweep, View, read_report, write_report
 from posx.reports.document import Document
 from posx.store.folders import Results
 
@@ -22,12 +20,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-Test = tuple[str, Variant, int]  # a run, a variant and a length
+    from posx.study import Study
 
 
 @dataclass(frozen=True)
 class Report:
     document: Document
+    folder: Path
 
     def to_frame(self) -> "DataFrame":
         import pandas as pd
@@ -62,13 +61,13 @@ def report(
     }
     view = _view(sources, Path(out), flags, config, overrides, trust_code)
     document = write_report(view, figures)
-    if not view.sources and Results(view.out).runs():
-        Results(view.out).keep_report_settings(view.options)
+    if view.sweep and not view.sources and Results(view.out).runs():
+        Results(view.out).keep_report_settings(view.sweep.options)
     if x and not figures:
         warn("--x is for the figures, which --tables-only leaves out")
     for problem in [*document.problems, *notes.outdated(document.panels)]:
         warn(problem)
-    return Report(document)
+    return Report(document, view.folder)
 
 
 def figures(
@@ -94,7 +93,7 @@ def figures(
         "intervals": intervals,
     }
     view = _view(sources, Path(out), flags, config, overrides, trust_code)
-    return {name: drawing.figure for name, drawing in draw(*read_report(view)).items()}
+    return {name: drawing.figure for name, drawing in draw(read_report(view)).items()}
 
 
 def _view(
@@ -117,31 +116,17 @@ def _view(
     from posx.study import load_study  # which imports torch
 
     study = load_study(config, overrides, [*paths, out][0], trust_code)
+    return View(out, paths, asked, sweep_of(study, config, overrides))
+
+
+def sweep_of(study: "Study", config: ConfigSource, overrides: OverrideSource) -> Sweep:
     tests = {
         (cell.name, request.variant, request.length)
         for cell in study.cells
         for request in cell.score_requests()
     }
-    return View(out, paths, asked, partial(_rows_of_study, tests), study.report)
-
-
-def _rows_of_study(tests: set[Test], every_row: list[Row]) -> tuple[list[Row], list[str]]:
-    """Its rows, and a line on any tests with no row. A pending or failed one speaks for itself."""
-    rows = [row for row in every_row if _test(row) in tests]
-    if not rows:
-        raise InputError("--config: none of its runs is here; run `posx sweep` with it first")
-    runs = {run for run, _, _ in tests}
-    trained = {row.run for row in rows if row.has_weights}
-    lacks = []
-    if absent := runs - {row.run for row in rows}:
-        lacks.append(f"{len(absent)} of the config's {counted(len(runs), 'run')}")
-    if unscored := sum(run in trained for run, _, _ in tests - set(map(_test, rows))):
-        lacks.append(f"{counted(unscored, 'score')} of its trained runs")
-    if not lacks:
-        return rows, []
-    advice = "`posx sweep` makes what is missing"
-    return rows, [f"--config: this report lacks {' and '.join(lacks)}; {advice}"]
-
-
-def _test(row: Row) -> Test:
-    return row.run, row.scored_as, row.length
+    # Its name is that of its report's folder, so it must not change as the file gains seeds.
+    name = (
+        os.path.relpath(Path(config).with_suffix("")) if isinstance(config, str | Path) else config
+    )
+    return Sweep(f"{name}+{overrides}" if overrides else str(name), study.report, tests)

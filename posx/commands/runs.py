@@ -8,10 +8,10 @@ from typing import Any
 from posx.commands import Words, several
 from posx.errors import InputError, warn
 from posx.reports.build import refresh
-from posx.reports.data.rows import Row, deciding_row, verdict
-from posx.reports.data.select_runs import by_run, matching_rows
-from posx.reports.data.settings import what_differs
-from posx.reports.data.sources import read_sources
+from posx.reports.labels import what_differs
+from posx.reports.runs import Run
+from posx.reports.selection import matching
+from posx.reports.sources import read_run
 from posx.reports.text import plain
 from posx.store.folders import Results, RunFolder
 from posx.store.outputs import own_path
@@ -29,48 +29,36 @@ def runs(where: Words = (), *, out: str | Path = "results") -> list[dict[str, An
     where = several(where)
     if not results.runs():
         raise InputError(f"there are no runs in {results.path}; run `posx train` or `posx sweep`")
-    found = read_sources([results.path])
-    rows_of = by_run(found.rows)
-    picked = {row.run for row in matching_rows(found.rows, where)} if found.rows else set()
-    shown = [(folder, row) for folder, row in found.folders if row.run in picked]
-    differences = what_differs([(row.settings, row.code) for _, row in shown])
-    entries = [
-        _entry(folder, rows_of[row.run], different)
-        for (folder, row), different in zip(shown, differences, strict=True)
-    ]
-    readable = {folder for folder, _ in found.folders}
-    for folder in [] if where else results.runs():
-        if folder not in readable:
-            reason = next((text for text in found.problems if folder.path.name in text), "")
-            entries.append(
-                {
-                    **dict.fromkeys(_RUN_KEYS),
-                    **_location(folder),
-                    "state": "unreadable",
-                    "reason": reason,
-                }
-            )
-    return entries
+    found = {folder: read_run(folder) for folder in results.runs()}
+    readable = [run for run in found.values() if isinstance(run, Run)]
+    shown = matching(readable, where) if readable else []
+    differences = what_differs([(run.stored, run.code) for run in shown])
+    entries = [_entry(run, text) for run, text in zip(shown, differences, strict=True)]
+    for folder, problem in found.items():
+        if isinstance(problem, str) and not where:
+            entries.append({**_location(folder), "state": "unreadable", "reason": problem})
+    return [{key: entry.get(key) for key in _RUN_KEYS} for entry in entries]
 
 
 def _location(folder: RunFolder) -> dict[str, str]:
     return {"run": plain(folder.path.name), "path": str(folder.path)}
 
 
-def _entry(folder: RunFolder, rows: list[Row], different: str) -> dict[str, Any]:
-    row = deciding_row(rows) or rows[0]
-    status = folder.status()
-    values = {
-        **vars(row),
-        **_location(folder),
+def _entry(run: Run, differs: str) -> dict[str, Any]:
+    assert run.folder
+    status = run.folder.status()
+    metric = run.first.metric.key
+    row = run.deciding_row
+    return {
+        **vars(run.first),
+        **_location(run.folder),
         "state": status.state,
         "reason": plain(status.reason) or None,
-        "solved": verdict(rows),
-        "metric": row.metric.key,
-        "score": getattr(row, row.metric.key) if row.decides_solved else None,
-        "differs": different,
+        "solved": run.solved,
+        "metric": metric,
+        "score": getattr(row, metric) if row and row.state == "ok" else None,
+        "differs": differs,
     }
-    return {key: values[key] for key in _RUN_KEYS}
 
 
 def choose_runs(
@@ -84,9 +72,10 @@ def choose_runs(
         raise InputError(f"--all: there are no runs in {results.path / 'runs'}")
     named = [results.find(reference) for reference in references]
     if where:
-        matching = [RunFolder(Path(entry["path"])) for entry in runs(where, out=out)]
+        listed = [RunFolder(Path(entry["path"])) for entry in runs(where, out=out)]
         paths = {folder.path.resolve() for folder in named}
-        if not (both := [run for run in matching if not paths or run.path.resolve() in paths]):
+        both = [run for run in listed if not paths or run.path.resolve() in paths]
+        if not both:
             raise InputError("--where matches none of the runs that you named")
         return both
     return results.runs() if every else list(dict.fromkeys(named)) or [results.latest()]
@@ -133,7 +122,7 @@ def remove(
 
 
 def delete(folders: list[RunFolder]) -> list[str]:
-    """All or none. The tables are rewritten, and the old results.csv is kept as a copy."""
+    """All or none. The tables are rewritten, and the old results.csv is backed up."""
     from posx.jobs import state  # which imports torch
 
     homes = dict.fromkeys(folder.results for folder in folders)

@@ -13,7 +13,8 @@ from posx.jobs.plan import Job
 from posx.jobs.progress import Event, Listener
 from posx.jobs.signals import stop_on_signals
 from posx.jobs.slots import Resources
-from posx.reports.data.rows import Row, run_rows
+from posx.reports.rows import Row
+from posx.reports.sources import requested_rows
 
 _FURTHEST = 256  # times the training length, unless the user names one
 _FURTHEST_PRETRAINED = 8
@@ -63,12 +64,11 @@ def find_breaks(
 
 def _breaks_of(job: Job, limit: int | None, executor: Executor) -> list[dict[str, Any]]:
     config = job.config
-    record = job.folder.read_record()
 
     @cache
     def row_at(request: ScoreRequest, length: int) -> Row:
         found = executor.score_for_search(replace(job, requests=[replace(request, length=length)]))
-        return run_rows(record, job.folder.read_scores(record.name)[0], [found])[0]
+        return requested_rows(job.folder, [found])[0]
 
     firsts = {request.variant: request for request in reversed(job.requests)}
     breaks = []

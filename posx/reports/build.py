@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections import defaultdict
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -10,21 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from posx.config.sections import ReportSettings
-from posx.errors import InputError, counted, warn
-from posx.reports.analysis import best
-from posx.reports.analysis.comparison import check_baseline, pairings
-from posx.reports.analysis.groups import unmatched
-from posx.reports.data import select_runs
-from posx.reports.data.io import csv_reader, read_csv, to_csv, to_json
-from posx.reports.data.merge import merge, same_weights
-from posx.reports.data.rows import Row, merit
-from posx.reports.data.sources import Sources, read_sources
+from posx.errors import InputError, PosxError, suggest, warn
+from posx.reports import selection
 from posx.reports.document import Document
-from posx.reports.render import latex, markdown, tensorboard
-from posx.reports.text import plain
+from posx.reports.labels import what_differs
+from posx.reports.render import latex, markdown
+from posx.reports.rows import Row, read_csv, to_csv, to_json
+from posx.reports.runs import Run, count_lost
+from posx.reports.series import Panel, panels_of
+from posx.reports.sources import read_sources
+from posx.reports.text import file_stem, plain
 from posx.store import files, outputs
 from posx.store.folders import Results
-from posx.store.migrate import NewerFormat
 
 FORMATS: dict[str, Callable[[Document], str]] = {
     "md": markdown.render,
@@ -35,101 +32,134 @@ FORMATS: dict[str, Callable[[Document], str]] = {
 
 
 @dataclass(frozen=True)
+class Sweep:
+    """A config, as a report of its runs needs it."""
+
+    name: str
+    options: ReportSettings | None
+    tests: set[selection.Test]
+
+
+@dataclass(frozen=True)
 class View:
-    """Which rows a report shows, how, and where its files go."""
+    """Which rows a report shows, and how."""
 
     out: Path
     sources: list[Path] = field(default_factory=list)  # by default, `out` itself
-    asked: dict[str, Any] = field(
-        default_factory=dict
-    )  # keys of ReportSettings, for this time only
-    # Gives the rows that a sweep asks for, and says which of them are missing.
-    of_sweep: Callable[[list[Row]], tuple[list[Row], list[str]]] | None = None
-    options: ReportSettings | None = None  # in place of those that the folder keeps
+    asked: dict[str, Any] = field(default_factory=dict)  # keys of ReportSettings
+    sweep: Sweep | None = None
 
     @property
-    def is_temporary(self) -> bool:
-        """Whether it differs from the report that a sweep of `out` writes."""
+    def folder(self) -> Path:
+        """`out` is for the report that routine commands rewrite. Any other has its own."""
+        words = [self.sweep.name] if self.sweep else []
         has_others = any(source.resolve() != self.out.resolve() for source in self.sources)
-        is_mixed = has_others and Results(self.out).runs()
-        return bool(is_mixed or self.of_sweep or self.asked.keys() - {"tensorboard"})
+        if has_others and Results(self.out).runs():
+            words += map(str, self.sources)
+        for key, value in sorted(self.asked.items()):
+            if key == "where":
+                words += value
+            elif key == "intervals":
+                words.append(key)
+            elif key != "tensorboard":
+                words.append(f"{key}={','.join(value) if key == 'metrics' else value}")
+        name = "+".join(words)
+        if not name:
+            return self.out
+        if not re.fullmatch(r"\w[\w.=,+-]{0,79}", name, re.ASCII):
+            name = f"{file_stem(name)}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
+        return self.out / "views" / name
 
 
-def read_report(view: View) -> tuple[Document, Sources]:
+def read_report(view: View) -> Document:
     """Writes nothing."""
     paths = view.sources or [view.out]
-    found = read_sources(paths)
-    rows, missing = view.of_sweep(found.rows) if view.of_sweep else (found.rows, [])
-    document = select(rows, view.options or Results(paths[0]).read_report_settings(), view.asked)
-    document.problems += [*found.problems, *missing]
-    for folder, _ in found.folders:
-        folder.warn_if_stale()
-    return document, found
-
-
-def write_report(view: View, with_figures: bool) -> Document:
-    out, results = view.out, Results(view.out)
-    results.check_usable()
-    # Under the lock, the last command to read the runs is also the last to write the tables.
-    with results.locked("report") if results.runs() else nullcontext():
-        document, found = read_report(view)
-        # A filter never drops the folder's own rows from results.csv, which may be their only copy.
-        kept = merge([*document.rows, *_own_rows(results)]) if view.sources else found.rows
-        _back_up_csv(results, kept)
-        summary = {"cells": document.summary(), "choices": [vars(c) for c in document.choices]}
-        for name, text in {
-            "results.csv": to_csv(kept),
-            "results.json": to_json(kept),
-            "summary.json": json.dumps(summary) + "\n",
-            "report.md": markdown.render(document),
-            "report.tex": latex.render(document),
-        }.items():
-            document.written.append(outputs.write(out, name, text))
-        document.written.append(
-            outputs.write_set(out / "tables", latex.table_files(document), view.is_temporary)
-        )
-        if with_figures:
-            from posx.reports.render import html  # matplotlib takes most of a second to import
-
-            page, figures = html.render(document, found)
-            document.written.append(outputs.write(out, "report.html", page))
-            document.written.append(outputs.write_set(out / "figures", figures, view.is_temporary))
-        if document.look.tensorboard:
-            with _forgiving("tensorboard", view.asked):
-                document.written.append(
-                    tensorboard.write(found, document.rows, out / "tensorboard")
-                )
+    runs, problems = read_sources(paths)
+    options = None
+    if view.sweep:
+        runs, missing = selection.of_sweep(runs, view.sweep.tests)
+        problems += missing
+        options = view.sweep.options
+    document = select(runs, options or kept_settings(Results(paths[0])), view.asked)
+    document.problems += problems
     return document
 
 
-def refresh(results: Results, with_figures: bool = False) -> Document:
-    """Rewrite a folder's tables, and its figures too if it has any that would go out of date."""
-    return write_report(View(results.path), with_figures or has_figures(results.path))
+def kept_settings(results: Results) -> ReportSettings:
+    """The last config's `report:` section. Its filters are for that config's report alone."""
+    return results.read_report_settings().model_copy(update={"where": [], "best": None})
 
 
-def has_figures(out: Path) -> bool:
-    return outputs.own_path(out, "report.html").exists()
+def write_report(view: View, with_figures: bool) -> Document:
+    results = Results(view.out)
+    results.check_usable()
+    folder = view.folder
+    # Under the lock, the last command to read the runs is also the last to write the tables.
+    with results.locked("report") if results.runs() else nullcontext():
+        document = read_report(view)
+        summary = {"cells": document.summary(), "choices": [vars(c) for c in document.choices]}
+        contents: dict[str, str | bytes] = {
+            "results.csv": to_csv(document.rows),
+            "results.json": to_json(document.rows),
+            "summary.json": json.dumps(summary) + "\n",
+            "report.md": markdown.render(document),
+            "report.tex": latex.render(document),
+        }
+        contents |= {f"tables/{name}": text for name, text in latex.table_files(document).items()}
+        replaces = ["tables"]
+        if with_figures:
+            from posx.reports.render import html  # matplotlib takes most of a second to import
+
+            contents["report.html"], figures = html.render(document)
+            contents |= {f"figures/{name}": figure for name, figure in figures.items()}
+            replaces.append("figures")
+        old_rows = _written_rows(folder)
+        # results.csv may be the only copy of a score.
+        keep = ["results.csv"] if count_lost(old_rows, document.rows) else []
+        paths = outputs.write(folder, contents, replaces, bool(old_rows), keep)
+        document.written = list(dict.fromkeys(p if p.parent == folder else p.parent for p in paths))
+        if document.look.tensorboard:
+            with _forgiving("tensorboard", view.asked):
+                document.written.append(_write_logs(document.runs, view.out / "tensorboard"))
+    return document
 
 
-def select(rows: list[Row], kept: ReportSettings, asked: dict[str, Any]) -> Document:
+def refresh(results: Results, with_figures: bool = False, sweep: Sweep | None = None) -> Document:
+    """Rewrite the tables, and the figures too if there are any that would go out of date."""
+    view = View(results.path, sweep=sweep)
+    return write_report(view, with_figures or has_figures(view.folder))
+
+
+def has_figures(folder: Path) -> bool:
+    return outputs.own_path(folder, "report.html").exists()
+
+
+def _written_rows(folder: Path) -> list[Row]:
+    try:
+        return read_csv(outputs.own_path(folder, "results.csv"))
+    except PosxError:
+        return []
+
+
+def select(runs: list[Run], kept: ReportSettings, asked: dict[str, Any]) -> Document:
     options = kept.model_copy(update=asked)
-    chosen: list[best.Choice] = []
+    choices: list[selection.Choice] = []
     with _forgiving("where", asked):
-        rows = select_runs.matching_rows(rows, options.where)
-    with _forgiving("best", asked):
-        rows, chosen = best.best(rows, options.best) if options.best else (rows, [])
-    document = Document(rows, choices=chosen, look=options)
+        runs = selection.matching(runs, options.where)
+    if options.best:
+        with _forgiving("best", asked):
+            chosen, choices = selection.best(panels_of(runs, options), options.best)
+            runs = [run for run in runs if run in chosen]
+    document = Document(runs, choices=choices, look=options)
     if options.x:
         with _forgiving("x", asked):
-            best.check_setting(document.panels, "--x", options.x)
-    if baseline := options.baseline and plain(options.baseline):
+            selection.check_setting(document.panels, "--x", options.x)
+    if options.baseline:
         with _forgiving("baseline", asked):
-            check_baseline(document.panels, baseline)
-            document.baseline = baseline
-            if not any(pairings(panel, baseline) for panel in document.panels):
-                warn(f"--baseline {baseline}: there is no other row to compare with it")
-    for line in [] if "where" in asked else unmatched(document.panels, options):
-        warn(line)
+            _check_baseline(document.panels, plain(options.baseline))
+            document.baseline = plain(options.baseline)
+    if not options.where:
+        _warn_of_unknown_names(document.panels, options)
     return document
 
 
@@ -144,42 +174,46 @@ def _forgiving(key: str, asked: dict[str, Any]) -> Iterator[None]:
         warn(f"report.{key} is left out for now: {error}")
 
 
-def _own_rows(results: Results) -> list[Row]:
-    has_own = results.runs() or outputs.own_path(results.path, "results.csv").exists()
-    return read_sources([results.path]).rows if has_own else []
+def _check_baseline(panels: list[Panel], name: str) -> None:
+    if not any(panel.baselines(name) for panel in panels):
+        labels = dict.fromkeys(series.label for panel in panels for series in panel.series)
+        raise InputError(f"--baseline {name}: no row has this name; {suggest(name, labels)}")
+    if not any(panel.pairings(name) for panel in panels):
+        warn(f"--baseline {name}: there is no other row to compare with it")
 
 
-def _back_up_csv(results: Results, new_rows: list[Row]) -> None:
-    """results.csv may be the only copy of a score, so it is copied aside before one is lost."""
-    path = outputs.own_path(results.path, "results.csv")
-    if path.is_file() and (loss := _what_would_be_lost(path, results, new_rows)):
-        content = files.read_bytes(path)
-        copy = path.with_name(f"results-{hashlib.sha256(content).hexdigest()[:8]}.csv")
-        files.write_atomically(copy, content)
-        warn(f"{loss}; its rows are kept in {copy}")
+def _warn_of_unknown_names(panels: list[Panel], look: ReportSettings) -> None:
+    members = [series for panel in panels for series in panel.series]
+    words = {word for series in members for word in series.words}
+    firsts = [series.run.first for series in members]
+    renamable = {name.lower() for row in firsts for name in (row.label, row.task_label)}
+    for key, known in (("order", words), ("highlight", words), ("names", renamable)):
+        for word in getattr(look, key):
+            if word.lower() not in known:
+                hint = suggest(word, sorted(known))
+                warn(f"report.{key}: no row is called '{plain(word)}'; {hint}")
 
 
-def _what_would_be_lost(path: Path, results: Results, new_rows: list[Row]) -> str | None:
+def _write_logs(runs: list[Run], folder: Path) -> Path:
+    """The curves of each run, for TensorBoard."""
     try:
-        old_rows = read_csv(path)
-    except (InputError, NewerFormat):
-        return f"{path} can't be read"
-    known = {row.run for row in new_rows} | {folder.path.name for folder in results.runs()}
-    if gone := {row.run for row in old_rows} - known:
-        return f"{path} has {counted(len(gone), 'run')} with no folder in runs/"
-    successors = defaultdict(list)
-    for row in new_rows:
-        successors[row.run_key, row.scored_as, row.length].append(row)
-    lost = sum(
-        not any(
-            same_weights(old, new) and merit(new) >= merit(old)
-            for new in successors[old.run_key, old.scored_as, old.length]
-        )
-        for old in old_rows
-        if old.was_scored
-    )
-    if lost:
-        return f"{path} has {counted(lost, 'score')} that the new table lacks"
-    if added := set(csv_reader(path).fieldnames or ()) - {"", *Row.model_fields}:
-        return f"{path} has {counted(len(added), 'column')} that posx does not write"
-    return None
+        from tensorboard.summary import Writer
+    except ImportError:
+        raise InputError("--tensorboard needs TensorBoard; run `pip install tensorboard`") from None
+    differences = what_differs([(run.stored, run.code) for run in runs])
+    for run, different in zip(runs, differences, strict=True):
+        if not run.folder:
+            continue
+        home = folder / file_stem(run.name)
+        with files.writing(folder):
+            for old in home.rglob("events.out.tfevents.*"):
+                old.unlink()
+            writer = Writer(str(home / (different and file_stem(different))))
+        for point in run.folder.read_curve():
+            writer.add_scalar("train/loss", point.loss, point.step)
+            writer.add_scalar("train/lr", point.lr, point.step)
+        for found in run.folder.read_validation():
+            for key in dict.fromkeys([*run.first.metrics.split(), "loss"]):
+                writer.add_scalar(f"{key}/length_{found.length}", getattr(found, key), found.step)
+        writer.close()
+    return folder

@@ -2,21 +2,19 @@
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import replace
 from itertools import groupby
 
 from posx.config.identity import PLAIN, spell
 from posx.errors import counted
-from posx.reports.analysis.best import Choice, unequal_search
-from posx.reports.analysis.series import Panel, Series
-from posx.reports.data.settings import (
+from posx.reports.labels import distinguishing_keys
+from posx.reports.runs import Run
+from posx.reports.selection import Choice, unequal_search
+from posx.reports.series import Panel, Series
+from posx.reports.settings import (
+    ENCODING_KEYS,
     FINE_TUNING_KEYS,
-    Settings,
     differing_keys,
-    distinguishing_keys,
     is_under,
-    recipe_defaults,
-    spell_setting,
 )
 from posx.reports.text import plain
 from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
@@ -24,7 +22,7 @@ from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
 UNSOLVED = "†"
 INTERVAL = "95% confidence interval"
 _MOST_NAMED = 5
-_PARTS = ("encoding", "task", "code")  # these have lines of their own, or are in the labels
+_IN_LABELS = ("encoding.name", "task", "code", *FINE_TUNING_KEYS)
 
 
 def marks(panels: list[Panel]) -> list[str]:
@@ -44,12 +42,13 @@ def marks(panels: list[Panel]) -> list[str]:
     return lines
 
 
-def legend(panels: list[Panel]) -> list[str]:
+def legend(panels: list[Panel], baseline: str | None) -> list[str]:
     """How to read all of the tables."""
     members = [series for panel in panels for series in panel.series]
     shown = [METRICS[key] for key in dict.fromkeys(k for panel in panels for k in panel.metrics)]
-    trained = [series for series in members if not series.rows[0].pretrained]
-    lines, counts = marks(panels), {len(series.seeds) for series in trained}
+    trained = [series for series in members if not series.run.card]
+    counts = {len(series.runs) for series in trained}
+    lines = marks(panels)
     if counts - {1} and any(metric.bounds == (0, 1) for metric in shown):
         lines.append(
             "For exact match and accuracy, the interval allows for an outcome that the seeds "
@@ -59,7 +58,7 @@ def legend(panels: list[Panel]) -> list[str]:
         lines.append("For a loss, it is Student's, from the spread of the seeds alone.")
     if 1 in counts:
         lines.append("One seed shows no spread, so it gets no interval.")
-    if deciding := dict.fromkeys(series.rows[0].metric for series in trained):
+    if deciding := dict.fromkeys(series.run.first.metric for series in trained):
         rule = ", or its ".join(f"{metric.title} is {_learned(metric)}" for metric in deciding)
         lines.append(f"A seed is solved if, at the training length, its {rule}.")
     levels = {_kept(metric): metric for metric in shown or [EXACT_MATCH]}
@@ -75,14 +74,19 @@ def legend(panels: list[Panel]) -> list[str]:
         lines.append(
             "What follows + was changed for scoring only, and has no part in being solved."
         )
+    if any(panel.pairings(baseline) for panel in panels):
+        lines.append(
+            '"can\'t tell": the interval of a difference includes 0, or there is one seed. '
+            "It comes with what would probably tell, if the difference is real."
+        )
     return lines
 
 
 def caveats(panel: Panel) -> list[str]:
     """What goes under every table of these rows, since any of them may be read alone."""
     data = dict.fromkeys(f"Data: {row.data.rstrip('.')}." for row in panel.rows if row.data)
-    tuned = dict.fromkeys(_fine_tuning(series) for series in panel.series if series.stored_parent)
-    if any(series.rows[0].pretrained for series in panel.series):
+    tuned = dict.fromkeys(_fine_tuning(series) for series in panel.series if series.run.parent)
+    if any(series.run.card for series in panel.series):
         data["A pretrained model never trained on the task, and lengths count its tokens."] = None
     return [*data, *encoding_notes(panel.series), *tuned, *panel.remarks]
 
@@ -91,23 +95,37 @@ def encoding_notes(members: list[Series]) -> list[str]:
     names: dict[str, dict[str, None]] = defaultdict(dict)
     for series in members:
         for note in filter(None, dict.fromkeys(row.note for row in series.rows)):
-            names[note][series.shown_name] = None
+            names[note][series.name.name] = None
     return [f"{' and '.join(own)}: {note.rstrip('.')}." for note, own in names.items()]
 
 
 def _fine_tuning(series: Series) -> str:
-    parent, own = series.stored_parent or {}, series.training
+    parent = series.run.parent or {}
+    own = series.run.training
     return plain(
-        f"Fine-tuning from {series.parent_name()} is {own['train.steps']:,} steps at length "
+        f"Fine-tuning from {series.name.parent_text()} is {own['train.steps']:,} steps at length "
         f"{own['train.length']}, after {parent['steps']:,} at length {parent['length']}; "
-        f"seed {series.rows[0].seed} starts from the run {parent['run']}."
+        f"seed {series.run.seed} starts from the run {parent['run']}."
     )
 
 
 def under_table(panel: Panel) -> list[str]:
     """What goes under a table of scores."""
-    seed = panel.series[0].table_seed
-    return [*_test_sizes(panel), *[f"All are from eval.seed={seed}."] * bool(seed), *caveats(panel)]
+    lines = _test_sizes(panel)
+    if panel.shared_seed:
+        lines.append(f"All are from eval.seed={panel.shared_seed}.")
+    return lines + caveats(panel)
+
+
+def other_settings(series: Series, baseline: Series) -> str | None:
+    """`train.lr=0.01 against train.lr=0.02`, if more than the encoding sets the two apart."""
+    ours = series.run
+    theirs = baseline.run
+    if bool(ours.card) != bool(theirs.card):
+        return "only one of them is a pretrained model"
+    found = distinguishing_keys([ours.settings, theirs.settings], ENCODING_KEYS)
+    keys = dict.fromkeys(key for own in found for key in own)
+    return f"{ours.spell(keys)} against {theirs.spell(keys)}" if keys else None
 
 
 def search(choices: list[Choice]) -> list[str]:
@@ -115,7 +133,9 @@ def search(choices: list[Choice]) -> list[str]:
     if not choices:
         return []
     seeds = ", ".join(map(str, sorted({seed for choice in choices for seed in choice.seeds})))
-    how = f"{choices[0].key} was chosen by validation loss" + f" on seeds {seeds}" * bool(seeds)
+    how = f"{choices[0].key} was chosen by validation loss"
+    if seeds:
+        how += f" on seeds {seeds}"
     return ["; ".join(filter(None, [how, unequal_search(choices)])) + "."]
 
 
@@ -149,7 +169,9 @@ def outdated(panels: list[Panel]) -> list[str]:
 def _learned(metric: Metric) -> str:
     if metric.learned_at is not None:
         return f"{metric.learned_at} or more"
-    return "below the baseline's" + " and a uniform guess's" * math.isfinite(metric.uniform)
+    if math.isfinite(metric.uniform):
+        return "below the baseline's and a uniform guess's"
+    return "below the baseline's"
 
 
 def _kept(metric: Metric) -> str:
@@ -160,16 +182,18 @@ def _kept(metric: Metric) -> str:
 
 def overview(panel: Panel) -> str:
     """One table in a sentence or two."""
-    score, members = panel.metrics[0], panel.series
+    score = panel.metrics[0]
+    members = panel.series
     text = f"{panel.title}:"
-    if trained := [series for series in members if not series.rows[0].pretrained]:
+    if trained := [series for series in members if not series.run.card]:
         learned = sum(bool(series.solved_seeds) and not series.unsolved_seeds for series in trained)
         text += f" {learned} of {counted(len(trained), 'row')} solved on every seed."
     reaches = {series: series.reach(score) or 0 for series in members}
     if (furthest := max(reaches.values())) <= panel.train_length:
         return f"{text} None reaches past the training length."
     leading = [series for series, reach in reaches.items() if reach == furthest]
-    labels, shown = [s.label for s in leading], min(s.reach_text(score) for s in leading)
+    labels = [series.label for series in leading]
+    shown = min(series.reach_text(score) for series in leading)
     others = f" and {len(labels) - _MOST_NAMED} more" if len(labels) > _MOST_NAMED else ""
     return f"{text} The furthest reach is {shown}: {'; '.join(labels[:_MOST_NAMED])}{others}."
 
@@ -192,68 +216,40 @@ def _test_sizes(panel: Panel) -> list[str]:
 
 
 def set_up(panels: list[Panel]) -> dict[str, str]:
-    members = [series for panel in panels for series in panel.series]
-    rows = [row for panel in panels for row in panel.rows]
-    if not members:
+    """Each setting once: for the whole report, or else for a table, or else for a row."""
+    runs = [run for panel in panels for series in panel.series for run in series.runs]
+    if not runs:
         return {}
-    differing = differing_keys([series.training for series in members])
-    varying = [key for key in differing if not is_under(key, _PARTS[:2])]
     lines: dict[str, list[str]] = defaultdict(list)
-    lines["recipe"] = [str(number) for number in sorted({series.recipe for series in members})]
-    for key, value in _known(members).items():
-        if key not in varying and not is_under(key, [*_PARTS, "train.init_from"]):
-            section, _, name = key.partition(".")
-            lines[section].append(f"{name}={spell(value)}" if name else spell(value))
+    common = _shared(runs)
+    for key in common:
+        section, _, name = key.partition(".")
+        value = spell(runs[0].settings[key])
+        lines[section].append(f"{name}={value}" if name else value)
+    tables_of: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for panel in panels:
-        lines |= _departures(panel, varying, len(lines["recipe"]) > 1)
-    lines |= _options(panels)
-    lines["seeds"] = [str(seed) for seed in sorted({row.seed for row in rows})]
-    lines["trained with"] = ["; ".join(sorted({row.provenance for row in rows if row.provenance}))]
+        shared = _shared([series.run for series in panel.series])
+        options = [key for key in panel.run.training if key.startswith("task.")]
+        keys = [key for key in [*options, *shared] if key not in ["task.name", *common]]
+        lines[panel.title].append(panel.run.spell(keys))
+        for series in panel.trainings:
+            keys = [key for key in _shared([series.run]) if key not in [*shared, *series.name.keys]]
+            tables_of[series.name.text()][series.run.spell(keys)].append(panel.title)
+    for label, versions in tables_of.items():
+        for text, titles in versions.items():
+            lines[f"{label} on {' and '.join(titles)}" if len(versions) > 1 else label].append(text)
+    lines["seeds"] = [str(seed) for seed in sorted({run.seed for run in runs})]
+    lines["trained with"] = ["; ".join(sorted({run.first.provenance or "" for run in runs} - {""}))]
     return {plain(name): plain(", ".join(parts)) for name, parts in lines.items() if any(parts)}
 
 
-def _known(members: list[Series]) -> Settings:
-    return {k: v for series in members for k, v in series.training.items() if v is not None}
-
-
-def _departures(panel: Panel, varying: list[str], several_recipes: bool) -> dict[str, list[str]]:
-    """What the labels of this table leave unsaid, of the settings that not all tables share."""
-    within, known = differing_keys([s.training for s in panel.series]), _known(panel.series)
-    trained = [series for series in panel.series if not series.rows[0].pretrained]
-    said = {*within, *FINE_TUNING_KEYS, "train.length"}
-    keys = [key for key in varying if key not in said and (trained or key in known)]
-    lines = {panel.title: [spell_setting(known, key) for key in keys]}
-    found = distinguishing_keys([s.settings for s in trained], [*_PARTS, *FINE_TUNING_KEYS])
-    for series, own in zip(trained, found, strict=True):
-        unsaid = [key for key in own if key not in series.label_keys]
-        lines[f"{replace(series, variant=PLAIN).label} on {panel.title}"] = [series.spell(unsaid)]
-    recipes = sorted({series.recipe for series in panel.series})
-    if len(recipes) > 1:
-        for number in recipes:
-            defaults = recipe_defaults(number)
-            given = [spell_setting(defaults, key) for key in varying if key in defaults]
-            lines[f"defaults of recipe {number}"] = given
-    elif several_recipes:
-        lines[panel.title].insert(0, f"recipe={recipes[0]}")
-    return lines
-
-
-def _options(panels: list[Panel]) -> dict[str, list[str]]:
-    """Each task's and encoding's. One name can stand for several, as derived defaults vary."""
-    found: dict[str, dict[tuple[str, ...], list[str]]] = defaultdict(lambda: defaultdict(list))
-    for panel in panels:
-        for series in panel.series:
-            for kind, name in (("task", panel.task), ("encoding", series.name)):
-                options = tuple(
-                    f"{key.removeprefix(f'{kind}.')}={spell(value)}"
-                    for key, value in series.training.items()
-                    if key.startswith(f"{kind}.") and key != f"{kind}.name"
-                )
-                place = replace(series, variant=PLAIN).label
-                found[f"{kind} {name}"][options].append(f"{kind} {place} on {panel.title}")
-    return {
-        place: list(options)
-        for name, versions in found.items()
-        for options, places in versions.items()
-        for place in (places if len(versions) > 1 else [name])
-    }
+def _shared(runs: list[Run]) -> list[str]:
+    """The keys of the settings that these runs share, and that a label or title does not give."""
+    differing = differing_keys([run.settings for run in runs])
+    return [
+        key
+        for key, value in runs[0].settings.items()
+        if value is not None
+        and key not in [*differing, "encoding"]
+        and not is_under(key, _IN_LABELS)
+    ]

@@ -1,21 +1,17 @@
 """What each table says, whatever the format that shows it."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
-from statistics import fmean
 from typing import Any
 
 from posx.config.identity import PLAIN
 from posx.reports import notes
-from posx.reports.analysis.best import Choice
-from posx.reports.analysis.comparison import CANT_TELL, difference, other_settings, pairings
-from posx.reports.analysis.series import Panel, Series
-from posx.reports.analysis.statistics import Estimate
-from posx.reports.data.rows import Row
-from posx.reports.data.settings import differing_keys, is_under
 from posx.reports.notes import INTERVAL, UNSOLVED
+from posx.reports.rows import Row
+from posx.reports.selection import Choice
+from posx.reports.series import Panel, Series
+from posx.reports.settings import differing_keys, is_under
+from posx.reports.statistics import CANT_TELL
 from posx.reports.text import plain
 from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
 
@@ -23,9 +19,13 @@ NOTHING = "-"
 OPERATIONS = "Operations (ops) are those of training, estimated from the model's sizes."
 _WORST_LOSS = math.log(256)  # for shading: a guess at a byte
 _SAME_SIZE = 1.01  # the ratio of parameters within which a table does not show them
-
-Labeller = Callable[[Series], str]
-_LABEL: Labeller = attrgetter("label")
+_COSTS = {
+    "parameters": "parameters",
+    "steps": "steps",
+    "operations": "operations",
+    "cpu_seconds": "CPU seconds",
+    "train_seconds": "seconds of training",
+}
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ class Table:
 
 def number(score: float, metric: Metric = EXACT_MATCH) -> str:
     """Rounding never makes a score look perfect, or look learned."""
-    shown, perfect = round(score, 3), metric.bounds[metric.higher_is_better]
+    shown = round(score, 3)
+    perfect = metric.bounds[metric.higher_is_better]
     if shown == perfect != score or (metric.holds(shown) and not metric.holds(score)):
         shown += -0.001 if metric.higher_is_better else 0.001
     return f"{shown:.3f}"
@@ -80,7 +81,8 @@ def interval_ends(cell: Cell) -> list[str]:
     """Rounded outwards. A difference gets more digits where two would seem to include 0."""
     if not cell.interval:
         return []
-    digits, (low, high) = 2, cell.interval
+    low, high = cell.interval
+    digits = 2
     if cell.is_difference and not low <= 0 <= high:
         digits = max(2, _digits_to_show(low), _digits_to_show(high))
     scale = 10**digits
@@ -112,146 +114,136 @@ def unsolved_flag(series: Series) -> str:
 
 def score_table(panel: Panel, score: str, baseline: str | None = None) -> Table:
     """With a baseline, an entry that clearly differs from it says so."""
-    rows, sizes = [], size_columns(panel)
-    pairs = dict(pairings(panel, baseline)) if baseline else {}
+    sizes = size_columns(panel)
+    pairs = panel.pairings(baseline)
+    rows = []
     for series in panel.series:
         own = [Cell(column[series]) for column in sizes.values()]
         rows.append(_score_row(series, panel, score, pairs.get(series)) + own)
         if series.solved_seeds and series.unsolved_seeds:
             rows.append(_score_row(series.only_solved(), panel, score) + own)
-    trailing = [*["solved"] * (not panel.pretrained), "reach", *sizes]
-    for label, *levels in chance_rows(panel, score):
-        rows.append([label, *levels, *[Cell("")] * len(trailing)])
+    trailing = ["reach", *sizes] if panel.pretrained else ["solved", "reach", *sizes]
+    for levels in chance_rows(panel, score):
+        rows.append(levels + [Cell("") for _ in trailing])
     header = ["encoding", *length_headers(panel), *trailing]
     remarks = notes.under_table(panel)
     if "ops" in sizes:
         remarks.append(OPERATIONS)
-    if baseline and pairs:
+    if pairs:
         remarks.append(f'"better" or "worse" than {baseline} is said only where the seeds tell.')
-        remarks += _pairing_notes(list(pairs.items()), baseline, _LABEL)
+        remarks += _pairing_notes(pairs, baseline)
     return Table(f"{panel.title}: {METRICS[score].title}", header, rows, remarks, len(trailing))
 
 
 def size_columns(panel: Panel) -> dict[str, dict[Series, str]]:
     """By header. None if the models are of one size, so that their scores compare as they are."""
-    costs = {series: cost_of(series) for series in panel.series}
-    counts = [count for cost in costs.values() if (count := cost["parameters"])]
-    keys = differing_keys([series.training for series in panel.series])
+    counts = [count for series in panel.series if (count := series.cost["parameters"])]
+    keys = differing_keys([series.run.training for series in panel.series])
     reshaped = len(set(counts)) > 1 and any(is_under(key, ["model"]) for key in keys)
     if not (reshaped or (counts and max(counts) > _SAME_SIZE * min(counts))):
         return {}
     return {
-        title: {series: _abbreviated(cost[key]) for series, cost in costs.items()}
+        title: {series: _abbreviated(series.cost[key]) for series in panel.series}
         for title, key in (("params", "parameters"), ("ops", "operations"))
-        if any(cost[key] for cost in costs.values())
+        if any(series.cost[key] for series in panel.series)
     }
-
-
-def fine_tuning_table(panel: Panel, score: str) -> Table | None:
-    if not panel.before_and_after:
-        return None
-    title = f"{panel.title}: {METRICS[score].title} before and after fine-tuning"
-    return replace(score_table(panel.before_and_after, score), title=title)
 
 
 def seed_table(panel: Panel, score: str) -> Table:
     rows = []
     for series in panel.series:
-        found = {(row.seed, row.length): row for row in series.rows}
-        for seed in series.seeds:
-            flag = f" {UNSOLVED}" if seed in series.unsolved_seeds else ""
-            cells = [
-                _seed_cell(found.get((seed, length)), METRICS[score]) for length in panel.lengths
-            ]
-            rows.append([Cell(f"{series.label}, seed {seed}{flag}"), *cells])
+        for run in sorted(series.runs, key=lambda run: run.seed):
+            flag = f" {UNSOLVED}" if run.solved is False else ""
+            own = {row.length: row for row in series.rows if row.run == run.name}
+            if not run.has_weights:  # so it lacks every score that the others have
+                own = {row.length: run.first for row in series.rows}
+            cells = [_seed_cell(own.get(length), METRICS[score]) for length in panel.lengths]
+            rows.append([Cell(f"{series.label}, seed {run.seed}{flag}"), *cells])
     header = ["run", *length_headers(panel)]
     title = f"{panel.title}: {METRICS[score].title} of each seed"
     return Table(title, header, rows, notes.caveats(panel))
 
 
-def difference_table(panel: Panel, score: str, name: str, label: Labeller = _LABEL) -> Table | None:
+def difference_table(
+    panel: Panel, score: str, name: str | None, for_paper: bool = False
+) -> Table | None:
     """None if no row has a baseline. Where there are several, each row names its own."""
-    pairs, rows, sizes = pairings(panel, name), [], size_columns(panel)
-    if not (baselines := {label(baseline) for _, baseline in pairs if baseline}):
+    pairs = panel.pairings(name)
+    baselines = {baseline.text(for_paper) for baseline in pairs.values() if baseline}
+    if not baselines:
         return None
-    for series, baseline in pairs:
+    sizes = size_columns(panel)
+    rows = []
+    for series, baseline in pairs.items():
         if baseline:
-            text = label(series) + f" minus {label(baseline)}" * (len(baselines) > 1)
+            text = series.text(for_paper)
+            if len(baselines) > 1:
+                text += f" minus {baseline.text(for_paper)}"
             flag = unsolved_flag(series) or unsolved_flag(baseline)
             own = [Cell(f"{column[series]}/{column[baseline]}") for column in sizes.values()]
             rows.append([Cell(text + flag), *_differences(series, baseline, panel, score), *own])
+    remarks = [f"Paired by seed, with a {INTERVAL}."]
+    if sizes:
+        remarks.append("Sizes are the row's, then its baseline's.")
+    remarks += _pairing_notes(pairs, name, for_paper) + notes.caveats(panel)
     whose = min(baselines) if len(baselines) == 1 else "each row's baseline"
-    remarks = [
-        f"Paired by seed, with a {INTERVAL}.",
-        *["Sizes are the row's, then its baseline's."] * bool(sizes),
-        *_pairing_notes(pairs, name, label),
-        *notes.caveats(panel),
-    ]
     title = f"{panel.title}: {METRICS[score].title} minus {whose}'s"
     header = ["encoding", *length_headers(panel), "seeds", *sizes]
     return Table(title, header, rows, remarks, trailing=1 + len(sizes))
 
 
 def _pairing_notes(
-    pairs: list[tuple[Series, Series | None]], name: str, label: Labeller
+    pairs: dict[Series, Series | None], name: str | None, for_paper: bool = False
 ) -> list[str]:
     remarks = []
-    for series, baseline in pairs:
+    for series, baseline in pairs.items():
+        label = series.text(for_paper)
         if baseline is None:
-            remarks.append(f"{label(series)} has no single {name} row to pair with.")
-        elif unlike := other_settings(series, baseline):
-            remarks.append(f"{label(series)} was not trained as its baseline was: {unlike}.")
+            remarks.append(f"{label} has no single {name} row to pair with.")
+        elif unlike := notes.other_settings(series, baseline):
+            remarks.append(f"{label} was not trained as its baseline was: {unlike}.")
     return remarks
 
 
-def cost_table(panel: Panel, label: Labeller = _LABEL) -> Table | None:
+def cost_table(panel: Panel, for_paper: bool = False) -> Table | None:
     """A row for each way of training, since a test-time method costs none."""
-    rows: dict[str, dict[str, str]] = {}
-    for series in panel.series:
-        cost, before = cost_of(series), (series.stored_parent or {}).get("steps")
-        after = f" after {before:,}" if before else ""
-        spellings = {
-            "parameters": ("parameters", "{:,.0f}".format),
-            "steps": ("steps", f"{{:,.0f}}{after}".format),
-            "operations": ("operations", _abbreviated),
-            "CPU seconds": ("cpu_seconds", "{:,.1f}".format),
-            "seconds of training": ("train_seconds", "{:,.1f}".format),
-        }
-        if any(cost.values()):
-            rows[label(replace(series, variant=PLAIN))] = {
-                title: spell(cost[key]) if cost[key] else NOTHING
-                for title, (key, spell) in spellings.items()
-            }
-    known = [title for own in rows.values() for title, text in own.items() if text != NOTHING]
-    if not known:
+    members = [series for series in panel.trainings if any(series.cost.values())]
+    if not members:
         return None
-    header = [title for title in spellings if title in known]
-    cells = [[Cell(name), *(Cell(own[title]) for title in header)] for name, own in rows.items()]
-    remarks = [
-        "Means over seeds. The time depends on the machine, and on what else it was doing.",
-        *[OPERATIONS] * ("operations" in header),
-        *notes.caveats(panel),
-    ]
-    return Table(f"{panel.title}: cost of a run", ["encoding", *header], cells, remarks)
+    keys = [key for key in _COSTS if any(series.cost[key] for series in members)]
+    rows = []
+    for series in members:
+        cells = [Cell(_cost_text(series, key)) for key in keys]
+        rows.append([Cell(series.name.text(for_paper=for_paper)), *cells])
+    remarks = ["Means over seeds. The time depends on the machine, and on what else it was doing."]
+    if "operations" in keys:
+        remarks.append(OPERATIONS)
+    header = ["encoding", *(_COSTS[key] for key in keys)]
+    return Table(f"{panel.title}: cost of a run", header, rows, remarks + notes.caveats(panel))
 
 
-def cost_of(series: Series) -> dict[str, float | None]:
-    """Means over the seeds that have them."""
-    runs = {row.run_key: row for row in series.rows}.values()
-    keys = ("parameters", "steps", "train_seconds", "cpu_seconds", "operations")
-    values = {key: [v for row in runs if (v := getattr(row, key)) is not None] for key in keys}
-    return {key: fmean(found) if found else None for key, found in values.items()}
+def _cost_text(series: Series, key: str) -> str:
+    value = series.cost[key]
+    if not value or key == "operations":
+        return _abbreviated(value)
+    if key == "steps" and series.run.parent and series.run.parent["steps"]:
+        return f"{value:,.0f} after {series.run.parent['steps']:,}"
+    return f"{value:,.1f}" if key.endswith("seconds") else f"{value:,.0f}"
 
 
 def choice_table(choices: list[Choice], panels: list[Panel]) -> Table:
-    rows, remarks, key = [], [], choices[0].key
+    key = choices[0].key
     several_lengths = len({choice.train_length for choice in choices}) > 1
+    rows = []
+    remarks = []
     for choice in choices:
         losses = [
             *(f"{v}: {'diverged' if x is None else f'{x:.4g}'}" for v, x in choice.losses.items()),
             *(f"{value}: unfinished" for value in choice.unfinished),
         ]
-        task = choice.task + f", trained at {choice.train_length}" * several_lengths
+        task = choice.task
+        if several_lengths:
+            task += f", trained at {choice.train_length}"
         chosen = Cell(choice.chosen, remark="edge" if choice.at_edge else "")
         seeds = Cell(", ".join(map(str, choice.seeds)) or NOTHING)
         rows.append([Cell(f"{task}: {choice.label}"), chosen, Cell("; ".join(losses)), seeds])
@@ -267,31 +259,31 @@ def choice_table(choices: list[Choice], panels: list[Panel]) -> Table:
 
 def break_table(breaks: list[dict[str, Any]]) -> Table:
     """Of searches by one metric, as `posx eval --find-break` makes them."""
-    metric, rows, remarks = METRICS[breaks[0]["metric"]], [], []
+    metric = METRICS[breaks[0]["metric"]]
+    rows = []
+    remarks = ['A run holds while its score keeps to the level. "of" counts examples.']
     for found in breaks:
         variant = "" if found["variant"] == "plain" else f" + {found['variant']}"
         row = [Cell(f"{found['label']}{variant}, {found['run']}"), Cell(f"{found['level']:.3g}")]
         for side in ("holds", "fails"):
             length, score, examples = (found[f"{side}_{k}"] for k in ("at", "score", "examples"))
             shown = "not finite" if score is None else number(score, metric)
-            row.append(Cell(f"{'≥' * (not found['fails_at'])}{length}" if length else NOTHING))
-            row.append(Cell(shown, remark=f"of {examples}") if length else Cell(NOTHING))
+            if length:
+                at = str(length) if found["fails_at"] else f"≥{length}"
+                row += [Cell(at), Cell(shown, remark=f"of {examples}")]
+            else:
+                row += [Cell(NOTHING), Cell(NOTHING)]
         rows.append(row)
         if not found["fails_at"]:
             remarks.append("≥ is where the search ends; --lengths moves that end.")
         if found.get("note"):
             remarks.append(f"{found['label']}: {found['note']}.")
-    remarks.insert(0, 'A run holds while its score keeps to the level. "of" counts examples.')
     header = ["run", "level", "holds at", "score", "fails at", "score"]
     return Table(f"Break lengths: {metric.title}", header, rows, list(dict.fromkeys(remarks)))
 
 
 def length_headers(panel: Panel) -> list[str]:
-    return [f"{length}{'*' * (length == panel.train_length)}" for length in panel.lengths]
-
-
-def _interval(found: Estimate) -> tuple[float, float] | None:
-    return None if found.low is None or found.high is None else (found.low, found.high)
+    return [f"{n}*" if n == panel.train_length else str(n) for n in panel.lengths]
 
 
 def _shade(score: float, metric: Metric) -> float:
@@ -304,35 +296,32 @@ def _shade(score: float, metric: Metric) -> float:
 def _score_row(
     series: Series, panel: Panel, score: str, baseline: Series | None = None
 ) -> list[Cell]:
-    cells, metric = [], METRICS[score]
+    metric = METRICS[score]
     level = series.level(score)
+    cells = [Cell(series.label + unsolved_flag(series))]
     for length in panel.lengths:
-        found, scores = series.estimate(score, length), series.scores(score, length)
+        found = series.estimate(score, length)
         if found is None:
             cells.append(
                 _seed_cell(next((r for r in series.rows if r.length == length), None), metric)
             )
             continue
-        fewer = f"n={len(scores)}" if len(scores) < len(series.seeds) else ""
+        count = len(series.scores(score, length))
+        fewer = f"n={count}" if count < len(series.runs) else ""
         context = series.use_of_context(length) if metric.learned_at is None else None
-        gap = baseline and difference(series, baseline, score, length)
-        clear = gap.verdict if gap and gap.verdict != CANT_TELL else ""
-        cells.append(
-            Cell(
-                number(found.mean, metric),
-                _interval(found),
-                ", ".join(filter(None, [context, fewer])),
-                _shade(found.mean, metric),
-                level.holds(found.mean),
-                clear,
-            )
+        gap = series.minus(baseline, score, length) if baseline else None
+        cell = Cell(
+            number(found.mean, metric),
+            found.interval,
+            remark=", ".join(filter(None, [context, fewer])),
+            shade=_shade(found.mean, metric),
+            learned=level.holds(found.mean),
+            advice=gap.verdict if gap and gap.verdict != CANT_TELL else "",
         )
-    return [
-        Cell(series.label + unsolved_flag(series)),
-        *cells,
-        *[Cell(series.solved_count)] * (not panel.pretrained),
-        Cell(series.reach_text(score)),
-    ]
+        cells.append(cell)
+    if not panel.pretrained:
+        cells.append(Cell(series.solved_count))
+    return [*cells, Cell(series.reach_text(score))]
 
 
 def _seed_cell(row: Row | None, metric: Metric) -> Cell:
@@ -345,24 +334,26 @@ def _seed_cell(row: Row | None, metric: Metric) -> Cell:
 
 def _differences(series: Series, baseline: Series, panel: Panel, score: str) -> list[Cell]:
     """A cell for each length, and one for the number of seeds."""
-    gaps = [difference(series, baseline, score, length) for length in panel.lengths]
-    paired = {seed for gap in gaps if gap for seed in gap.seeds}
+    gaps = [series.minus(baseline, score, length) for length in panel.lengths]
+    paired = {seed for gap in gaps if gap for seed in gap.pairs}
     cells = []
     for gap in gaps:
         if gap is None:
             cells.append(Cell(NOTHING))
             continue
-        mean, verdict, advice = gap.estimate.mean, gap.verdict, gap.advice
+        mean = gap.estimate.mean
+        verdict = gap.verdict
         if round(mean, 3):
             text = f"{mean:+.3f}"
         elif verdict == CANT_TELL:  # there is nothing to tell
-            text, verdict, advice = "0.000", "", ""
+            text = "0.000"
+            verdict = ""
         else:
             text = f"{mean:+.{_digits_to_show(mean)}f}"
-        fewer = f"n={len(gap.seeds)}" if len(gap.seeds) < len(paired) else ""
+        fewer = f"n={len(gap.pairs)}" if len(gap.pairs) < len(paired) else ""
         remark = ", ".join(filter(None, [verdict, fewer]))
-        interval = _interval(gap.estimate)
-        cells.append(Cell(text, interval, remark, advice=advice, is_difference=True))
+        advice = gap.advice if verdict else ""
+        cells.append(Cell(text, gap.estimate.interval, remark, advice=advice, is_difference=True))
     return [*cells, Cell(str(len(paired)))]
 
 
@@ -371,7 +362,7 @@ def chance_rows(panel: Panel, score: str) -> list[list[Cell]]:
     rows = []
     usual: dict[int, str] = {}
     for test in panel.tests:
-        shown = replace(test, seed=0) if panel.series[0].table_seed else test
+        shown = replace(test, seed=0) if panel.shared_seed else test
         texts = {
             length: "outdated" if level is None else f"{level:.3f}"
             for length, level in panel.chance(score, test).items()

@@ -107,10 +107,6 @@ class RunFolder:
                     return parent
         return None
 
-    def warn_if_stale(self) -> None:
-        if (status := self.status()).state == "outdated":
-            warn(f"{self.path.name}: {status.reason}")
-
     def read_record(self) -> RunRecord:
         path = self.path / RUN_RECORD
         return _parse(RunRecord, migrate.record(_read_fields(path), str(path)), path)

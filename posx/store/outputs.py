@@ -1,120 +1,113 @@
-"""Which files of a results folder are posx's, and writing those among the user's own."""
+"""Writing reports among the user's own files.
 
-import re
-from collections.abc import Mapping
+A folder keeps a record of the name and hash of each file that posx wrote in it. Only a file that
+still has that hash is ever overwritten or removed.
+"""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from itertools import count
 from pathlib import Path
 
-from posx.errors import warn
+from posx.errors import FileError, warn
 from posx.store import files
 
-# How each file that posx writes begins, in every release. A spreadsheet may have saved the CSV.
-_OPENINGS = {
-    "results.csv": r"([^\n]*\n)*?(?=[^\n]*\btask_label\b)(?=[^\n]*\bsettings\b)[^\n]*\brun\b",
-    "results.json": r'\[\s*(\]\s*\Z|\{"run":.*"task_label":)',
-    "summary.json": r'\{"cells": \[.*"choices": \[',
-    "report.md": r"# posx results\r?\n",
-    "report.tex": r"% Compiles alone, or through \\input",
-    "report.html": r"\s*<!doctype html>.{0,300}<title>posx results</title>",
-    "index.txt": r"(([\w.-]*-\d+-\w+|(posx-)*overview|[\w.-]{80})(-\d+)?\r?\n)*\Z",
-}
-_TABLE_OPENING = b"% Written by posx, for \\input."
-_FIGURE_SUFFIXES = (".png", ".pdf")
+_RECORD = ".posx-outputs.json"
 _PREFIX = "posx-"
+# Names that a user may well have given to files of their own.
+_COMMON_NAMES = "results.csv results.json summary.json report.md report.tex report.html".split()
 
 
 def own_path(folder: Path, name: str) -> Path:
     """Where posx keeps this file: as `posx-NAME`, if a file of the user's has or had the name."""
-    path = folder / name
-    if _renamed(path).exists() and _may_replace(_renamed(path), name):
-        return _renamed(path)
-    while not _may_replace(path, name):
-        path = _renamed(path)
-    return path
+    renamed = folder / f"{_PREFIX}{name}"
+    return renamed if renamed.exists() else folder / name
 
 
-def write(folder: Path, name: str, text: str) -> Path:
-    path = own_path(folder, name)
-    if path.name != name and not path.exists():
-        _warn_of_kept(folder / name, path)
-    files.write_atomically(path, text)
-    return path
+def write(
+    folder: Path,
+    contents: Mapping[str, str | bytes],
+    replaces: Collection[str] = (),
+    has_report: bool = False,
+    keep: Collection[str] = (),
+) -> list[Path]:
+    """Write files by their paths within the folder, and return where they went.
 
-
-def write_set(folder: Path, contents: Mapping[str, str | bytes], temporary: bool = False) -> Path:
-    """Replace posx's files in tables/ or figures/, which a paper may include.
-
-    A `temporary` view of the results deletes none of them, and names those that it changes.
+    `replaces` names subfolders in which posx's other files are out of date. `has_report` says
+    that posx has written here before, which matters if there is no record of it. The old
+    versions of the files in `keep` are backed up, even if they are posx's.
     """
-    own, written, changed = _own_files(folder), [], []
-    for stem in dict.fromkeys(Path(name).stem for name in contents):
-        parts = {folder / name: data for name, data in contents.items() if Path(name).stem == stem}
-        wanted = next(iter(parts))
-        own |= {path for path in parts if path.exists() and _is_undated_plot(path)}
-        while any(path in written or (path.exists() and path not in own) for path in parts):
-            parts = {_renamed(path): data for path, data in parts.items()}
-        if (first := next(iter(parts))) != wanted and first not in own:
-            _warn_of_kept(wanted, first)
-        for path, data in parts.items():
-            content = data.encode() if isinstance(data, str) else data
-            changed += [path] if path in own and files.read_bytes(path) != content else []
-            files.write_atomically(path, content)
-            written.append(path)
-    left = sorted(own - set(written))
-    if temporary and changed:
-        warn(
-            f"this view changed {_listed(changed)}; a plain `posx report` restores the usual "
-            f"files, and `posx report {folder.parent} --out OTHER` leaves them alone"
-        )
-    if left and not temporary:
-        with files.writing(folder):
-            for path in left:
+    record = _read_record(folder, has_report)
+    fresh = {}
+    displaced = []
+    for name, content in contents.items():
+        path = _destination(folder, name, record)
+        fresh[path] = content.encode() if isinstance(content, str) else content
+        present = _hash_of(path)
+        is_posxs = name not in keep and present == record.get(path)
+        if path.exists() and present != _hash(fresh[path]) and not is_posxs:
+            displaced.append(path)
+    _back_up(folder, displaced)
+    replaced = [folder / name for name in replaces]
+    for path in [path for path in record if path not in fresh and path.parent in replaced]:
+        if _hash_of(path) == record.pop(path):
+            with files.writing(path):
                 path.unlink()
-        warn(
-            f"deleted {_listed(left)}, which this report doesn't have; to keep an option such as "
-            "--metric, put it in the config's `report:` section"
-        )
-    kept = [*written, *(left if temporary else [])]
-    if figures := [path for path in [*kept, *left] if path.suffix in _FIGURE_SUFFIXES]:
-        stems = dict.fromkeys(path.stem for path in figures if path in kept)
-        write(folder, "index.txt", "".join(f"{stem}\n" for stem in stems))
-    return folder
+    # The record comes first, so that an interruption can't make a new file seem the user's.
+    record |= {path: _hash(content) for path, content in fresh.items()}
+    names = {path.relative_to(folder).as_posix(): known for path, known in record.items()}
+    files.write_json(folder / _RECORD, names)
+    for path, content in fresh.items():
+        files.write_atomically(path, content)
+    return list(fresh)
 
 
-def _own_files(folder: Path) -> set[Path]:
-    """A table says that it is posx's, and index.txt lists the figures."""
-    present = {path for path in folder.glob("*") if path.is_file()}
-    index = own_path(folder, "index.txt")
-    stems = set(files.read_bytes(index).decode().split()) if index.exists() else set()
-    return {
-        path
-        for path in present
-        if (path.suffix == ".tex" and files.read_bytes(path).startswith(_TABLE_OPENING))
-        or (path.suffix in _FIGURE_SUFFIXES and path.stem in stems)
-    }
+def _read_record(folder: Path, has_report: bool) -> dict[Path, str]:
+    """A report that has no record keeps its paths, with hashes that match no file."""
+    try:
+        stored = files.read_json(folder / _RECORD)
+    except FileError:
+        stored = None
+    if not isinstance(stored, dict):
+        stored = dict.fromkeys(_COMMON_NAMES if has_report else (), "unknown")
+    return {folder / name: known for name, known in stored.items() if not Path(name).anchor}
 
 
-def _is_undated_plot(path: Path) -> bool:
-    """A published folder has no index. Unlike most, posx's PDFs carry no date."""
-    pdf = path.with_suffix(".pdf")
-    content = files.read_bytes(pdf) if path.suffix in _FIGURE_SUFFIXES and pdf.is_file() else b""
-    return b"(Matplotlib" in content and b"/CreationDate" not in content
+def _destination(folder: Path, name: str, record: Mapping[Path, str]) -> Path:
+    if name not in _COMMON_NAMES:
+        return folder / name
+    path = own_path(folder, name)
+    if path.name == name and path.exists() and path not in record:
+        renamed = folder / f"{_PREFIX}{name}"
+        warn(f"posx did not write {path}, so it is left as it is; see {renamed} instead")
+        return renamed
+    return path
 
 
-def _may_replace(path: Path, name: str) -> bool:
-    if not path.is_file():
-        return not path.exists()
-    # Without the null bytes, UTF-16 reads as ASCII does.
-    text = files.read_bytes(path).replace(b"\0", b"").decode("ascii", errors="replace")
-    return not text or re.match(_OPENINGS[name], text, re.DOTALL) is not None
+def _back_up(folder: Path, paths: list[Path]) -> None:
+    """They are moved, so that the paths which a paper includes stay current."""
+    if not paths:
+        return
+    homes = (folder / "backups" / str(number) for number in count(1))
+    home = next(path for path in homes if not path.exists())
+    for path in paths:
+        moved = home / path.relative_to(folder)
+        with files.writing(moved):
+            moved.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(moved)
+    listed = ", ".join(path.relative_to(folder).as_posix() for path in paths[:3])
+    if len(paths) > 3:
+        listed += f" and {len(paths) - 3} more"
+    warn(
+        f"moved {listed} to {home}, since posx never overwrites an edit, a score, or a file "
+        "that it has no record of writing"
+    )
 
 
-def _renamed(path: Path) -> Path:
-    return path.with_name(f"{_PREFIX}{path.name}")
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
-def _listed(paths: list[Path]) -> str:
-    return f"{', '.join(path.name for path in paths)} in {paths[0].parent}"
-
-
-def _warn_of_kept(theirs: Path, ours: Path) -> None:
-    warn(f"posx did not write {theirs}, so it is left as it is; see {ours} instead")
+def _hash_of(path: Path) -> str:
+    """Empty for what is not a file."""
+    return _hash(files.read_bytes(path)) if path.is_file() else ""

@@ -58,7 +58,7 @@ def test_rm_asks_first(cli, swept, monkeypatch):
         cli("rm", "--where", "task=copy", "--where", "seed=1", expect=int(not agreed))
         assert len(weights(swept)) == left
     assert "copy-s1" not in (swept / "results.csv").read_text()
-    assert "copy-s1" in next(swept.glob("results-*.csv")).read_text()
+    assert "copy-s1" in next(swept.glob("backups/*/results.csv")).read_text()
 
 
 def test_rm_takes_only_failed_runs_and_never_a_folder_that_is_no_run(cli, swept):

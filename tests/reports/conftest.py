@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from posx.reports.data.io import to_csv
+from posx.reports.rows import to_csv
 from tests.reports.made_up import made_up_rows
 
 

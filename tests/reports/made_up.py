@@ -7,7 +7,10 @@ from pathlib import Path
 import posx
 from posx.config.identity import PLAIN, digest
 from posx.errors import PosxWarning
-from posx.reports.data.rows import Row, variant_columns
+from posx.reports.document import Document
+from posx.reports.rows import Row, variant_columns
+from posx.reports.runs import Run, merge, rows_of
+from posx.reports.statistics import Difference
 from posx.store.folders import Results
 from posx.store.migrate import score_revision
 from posx.store.records import FORMAT_VERSION, RunRecord, Score, Trained
@@ -46,6 +49,22 @@ def made_up_rows(scores, overrides=(), variant=PLAIN, **columns):
     return rows
 
 
+def training_of(row):
+    return Run([row]).training
+
+
+def document_of(rows, **options):
+    return Document(merge(rows), **options)
+
+
+def paired(ours, theirs, examples, *metric):
+    return Difference(dict(enumerate(zip(ours, theirs, strict=True))), examples, *metric)
+
+
+def merged(rows):
+    return rows_of(merge(rows))
+
+
 def edited(row, sections, **columns):
     """With these parts of its settings replaced."""
     settings = json.dumps({**json.loads(row.settings), **sections})
@@ -54,11 +73,16 @@ def edited(row, sections, **columns):
 
 def fine_tuned(rows, parents, length, extend=None):
     """As if each row's run had started from the parent of its seed."""
-    children, by_seed = [], {row.seed: row for row in parents}
+    by_seed = {row.seed: row for row in parents}
+    children = []
     for row in rows:
         parent = by_seed[row.seed]
         stored = {"run": parent.run, "encoding": parent.encoding, "seed": parent.seed}
-        stored |= {"family": digest(parent.training), "length": parent.train_length, "steps": 4500}
+        stored |= {
+            "family": digest(training_of(parent)),
+            "length": parent.train_length,
+            "steps": 4500,
+        }
         train = {**json.loads(row.settings)["train"], "length": length, "extend": extend}
         columns = {
             "run": f"{row.run}-{digest([parent.run, length, extend])}",

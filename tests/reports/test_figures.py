@@ -1,19 +1,20 @@
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from matplotlib.text import Text
 
 from posx import encodings
 from posx.config.identity import PLAIN, Variant
-from posx.reports.data.sources import read_sources
 from posx.reports.document import Document
 from posx.reports.plots import by_length, curves
+from posx.reports.sources import read_sources
 from posx.store.folders import RunFolder
 from posx.store.records import CurvePoint
 from tests.helpers import python
-from tests.reports.made_up import made_up_folder, made_up_rows
+from tests.reports.made_up import document_of, made_up_folder, made_up_rows
 
 
 @pytest.mark.parametrize(("count", "plots_of_lines"), [(8, 1), (15, 15), (50, 0)])
@@ -21,7 +22,7 @@ def test_any_number_of_built_in_encodings_can_be_told_apart(monkeypatch, count, 
     for index in range(count):
         monkeypatch.setitem(encodings._REGISTRY, f"new{index}", "nope:NoPE")
     rows = [row for n in range(count) for row in made_up_rows([1, 0], {"encoding": f"new{n}"})]
-    figure = by_length.best_figure(Document(rows).panels[0], "exact_match")
+    figure = by_length.best_figure(document_of(rows).panels[0], "exact_match")
     assert (
         sum(not axes.images and axes.get_label() != "<colorbar>" for axes in figure.axes)
         == plots_of_lines
@@ -55,9 +56,8 @@ def test_score_is_drawn_against_step_only_where_there_are_points(cli):
 def test_each_length_has_a_line_from_the_weights_that_were_scored():
     add_validation(made_up_folder([], out="unscored", weights="bb"), scale=2)
     add_validation(made_up_folder([1]))
-    found = read_sources([Path("unscored"), Path("results")])
-    points = found.curves(found.rows, RunFolder.read_validation)
-    (axes,) = curves.step_figure(Document(found.rows).panels[0], "exact_match", points).axes
+    runs, _ = read_sources([Path("unscored"), Path("results")])
+    (axes,) = curves.step_figure(Document(runs).panels[0], "exact_match").axes
     assert {line.get_label(): line.get_xydata().tolist() for line in axes.lines} == {
         "length 64 (training)": [[10, 10 / 64], [20, 20 / 64]],
         "length 128": [[10, 10 / 128], [20, 20 / 128]],
@@ -99,10 +99,13 @@ def many_rows(count):
 
 
 @pytest.mark.slow
-def test_each_of_forty_training_curves_has_a_look_and_a_name_of_its_own():
-    rows = many_rows(40)
+def test_each_of_forty_training_curves_has_a_look_and_a_name_of_its_own(monkeypatch):
     points = [CurvePoint.model_construct(step=step, loss=1 / step) for step in (1, 2)]
-    figure = curves.curve_figure(Document(rows).panels[0], {row.run_key: points for row in rows})
+    document = document_of(many_rows(40))
+    for run in document.runs:
+        run.folder = SimpleNamespace(points=points)
+    monkeypatch.setattr(RunFolder, "read_curve", lambda folder: folder.points)
+    figure = curves.curve_figure(document.panels[0])
     lines = figure.axes[0].lines
     assert len({(line.get_color(), line.get_marker()) for line in lines}) == 40
     assert len({(line.get_color(), str(line._unscaled_dash_pattern)) for line in lines}) == 40
@@ -119,5 +122,5 @@ def test_a_figure_carries_the_note_on_an_encoding(count):
     rows = [
         row.model_copy(update={"note": "told where the separators are"}) for row in many_rows(count)
     ]
-    figure = by_length.best_figure(Document(rows).panels[0], "exact_match")
+    figure = by_length.best_figure(document_of(rows).panels[0], "exact_match")
     assert "told where the separators are" in " ".join(figure.get_supxlabel().split())

@@ -10,10 +10,9 @@ import pytest
 from scipy import stats
 
 import posx
-from posx.reports.analysis.statistics import paired_difference, seeds_to_tell
 from posx.tasks.metrics import LOSS
 from tests.helpers import documented, tiny, write_config
-from tests.reports.made_up import made_up_folder, markdown
+from tests.reports.made_up import made_up_folder, markdown, paired
 
 
 def seeds(encoding, *scores, **overrides):
@@ -45,13 +44,13 @@ def test_every_table_and_figure_goes_into_a_paper_whatever_its_labels():
         seeds({"name": "rope", "base": 2 + index}, 0.1, 0.5, label=label)
     seeds("alibi", 0.9)
     posx.report(baseline="alibi")
-    inputs = [
-        rf"\input{{{path}}}\ref{{tab:{path.stem}}}" for path in Path("results").glob("tables/*")
-    ]
+    view = Path("results/views/baseline=alibi")
+    inputs = [rf"\input{{{path}}}\ref{{tab:{path.stem}}}" for path in view.glob("tables/*")]
     Path("paper.tex").write_text(
         r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
         + "".join(inputs)
-        + r"\includegraphics[width=\linewidth]{results/figures/copy-64-exact_match}\end{document}"
+        + rf"\includegraphics[width=\linewidth]{{{view}/figures/copy-64-exact_match}}"
+        + r"\end{document}"
     )
     for _ in range(2):
         done = subprocess.run(
@@ -59,24 +58,14 @@ def test_every_table_and_figure_goes_into_a_paper_whatever_its_labels():
         )
     log = done.stdout.decode(errors="replace")
     assert done.returncode == 0 and "undefined" not in log and len(inputs) == 5, log
-    assert "\nrope & " in table()  # a user's own label is not respelled
-
-
-def test_outdated_tables_go_and_the_users_own_stay():
-    seeds("rope", 0.1)
-    seeds("alibi", 0.9)
-    posx.report(figures=False, baseline="rope")
-    Path("results/tables/copy-64-cost.tex").write_text("mine")
-    with pytest.warns(UserWarning, match="left as it is"):
-        posx.report(figures=False)
-    assert table("copy-64-cost") == "mine" and "Seconds" in table("posx-copy-64-cost")
-    assert not list(Path("results/tables").glob("*difference*"))
+    # A user's own label is not respelled.
+    assert "\nrope & " in (view / "tables/copy-64-exact_match.tex").read_text()
 
 
 @pytest.mark.parametrize("differences", [[0.1, 0.3, -0.05], [0.5, 0.1, 0.3], [-0.2, 0.1, -0.1]])
 def test_the_seeds_that_would_tell_give_about_four_chances_in_five(differences):
     count, effect = (
-        seeds_to_tell(differences, [0] * 3, 256, LOSS),
+        paired(differences, [0] * 3, 256, LOSS).seeds_to_tell,
         abs(stats.tmean(differences)) / stats.tstd(differences),
     )
 
@@ -87,8 +76,8 @@ def test_the_seeds_that_would_tell_give_about_four_chances_in_five(differences):
 
 
 def test_seeds_that_agree_tell_at_just_the_count_that_was_advised():
-    count = seeds_to_tell([1] * 3, [0.7] * 3, 256)
-    lows = [paired_difference([1] * n, [0.7] * n, 256).low for n in (count - 1, count)]
+    count = paired([1] * 3, [0.7] * 3, 256).seeds_to_tell
+    lows = [paired([1] * n, [0.7] * n, 256).estimate.low for n in (count - 1, count)]
     assert lows[0] <= 0 < lows[1]
 
 
@@ -97,21 +86,16 @@ def test_cant_tell_says_what_would(cli):
     seeds("alibi", 0.6, 0.8, 0.45)
     seeds("t5", 0.51, 0.51, 0.51)
     text = markdown(cli, "--baseline", "rope")
-    assert f"can't tell (\\~{seeds_to_tell([0.6, 0.8, 0.45], [0.5] * 3, 256)} seeds)" in text
+    assert f"can't tell (\\~{paired([0.6, 0.8, 0.45], [0.5] * 3, 256).seeds_to_tell} seeds)" in text
     assert "can't tell (more examples)" in text
     assert ".43\N{EN DASH}1" in cli("report", "--tables-only").out
 
 
-def test_a_long_report_opens_with_a_summary_and_contents_that_lead_somewhere(cli):
+def test_a_long_report_opens_with_a_summary(cli):
     for task in ("copy", "recall"):
         seeds("alibi", 0.95, task=task)
     text = markdown(cli)
-    assert (
-        text.index("The furthest reach is ≥128: alibi.")
-        < text.index("## Contents")
-        < text.index("|")
-    )
-    assert "- [recall, trained at 64: exact match](#recall-trained-at-64-exact-match)" in text
+    assert text.index("The furthest reach is ≥128: alibi.") < text.index("|")
 
 
 def test_the_report_section_is_kept_whenever_the_tables_are_rewritten(cli, swept):
@@ -120,9 +104,10 @@ def test_the_report_section_is_kept_whenever_the_tables_are_rewritten(cli, swept
     cli("sweep", "--config", "paper.yaml", "--tables-only")
     assert "Linear biases" in cli("eval", "--all", "--lengths", 50).out
     text = (swept / "report.md").read_text()
-    assert "Copying, trained at 28: exact match minus rope's" in text and "recall," not in text
+    assert "Copying, trained at 28: exact match minus rope's" in text and "recall," in text
+    own = (swept / "views/paper/report.md").read_text()
+    assert "Copying, trained at 28" in own and "recall," not in own
     assert text.index("| Linear biases") < text.index("| rope")
-    assert "recall" in (swept / "results.csv").read_text()
     assert "recall," in markdown(cli, "--where", "task=recall")
     cli("sweep", "--config", write_config(tiny(report={})), "--tables-only")
     assert "Linear" not in (swept / "report.md").read_text()

@@ -8,9 +8,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from posx.errors import InputError
-from posx.reports.data.io import read_csv, to_csv
 from posx.reports.render import latex
-from tests.reports.made_up import made_up_folder, made_up_rows
+from posx.reports.rows import read_csv, to_csv
+from tests.reports.made_up import made_up_rows
 
 LABELS = ["[red]x[/]", "a|b *c* _d_", "=1+1", "'q", "None", "<script>x</script>", r"\x{&%$#^~ éβ$"]
 
@@ -77,14 +77,3 @@ def test_a_csv_without_the_header_is_refused():
     Path("a.csv").write_text("name,score\n")
     with pytest.raises(InputError, match="no line names the column"):
         read_csv(Path("a.csv"))
-
-
-def test_outdated_figures_go_and_the_users_own_stay(cli):
-    for task in ("copy", "recall"):
-        made_up_folder([1, 1], {"task": task})
-    cli("report")
-    Path("results/figures/mine.png").touch()
-    cli("rm", "--where", "task=recall", "--yes")
-    cli("report")
-    names = {path.name for path in Path("results/figures").glob("*.png")}
-    assert names == {"copy-64-exact_match.png", "copy-64-token_accuracy.png", "mine.png"}

@@ -7,9 +7,15 @@ import pytest
 
 from posx.config.identity import Variant
 from posx.errors import PosxWarning
-from posx.reports.data.merge import merge
 from tests.helpers import write_config
-from tests.reports.made_up import DATA, cells, made_up_folder, made_up_rows, markdown
+from tests.reports.made_up import (
+    DATA,
+    cells,
+    made_up_folder,
+    made_up_rows,
+    markdown,
+    merged,
+)
 
 
 def test_a_baseline_is_paired_on_the_same_test():
@@ -82,28 +88,28 @@ def test_a_spreadsheets_rounding_does_not_make_other_weights(cli, digits):
 
 def test_the_checksum_decides_where_there_is_one():
     first = made_up_rows([1], weights="aa", validation_loss=0.5)
-    assert len(merge(first + made_up_rows([1, 1], weights="aa", validation_loss=0.7))) == 2
+    assert len(merged(first + made_up_rows([1, 1], weights="aa", validation_loss=0.7))) == 2
     with pytest.warns(PosxWarning, match="different weights"):
-        assert merge(first + made_up_rows([1, 1], weights="bb", validation_loss=0.5)) == first
+        assert merged(first + made_up_rows([1, 1], weights="bb", validation_loss=0.5)) == first
 
 
 def test_a_merge_does_not_prefer_the_training_that_was_lucky():
     diverged = made_up_rows([None, None])
     with pytest.warns(PosxWarning, match="different weights"):
-        assert merge(diverged + made_up_rows([1, 1], validation_loss=0.1)) == diverged
+        assert merged(diverged + made_up_rows([1, 1], validation_loss=0.1)) == diverged
 
 
 @pytest.mark.parametrize("precision", [None, "float32"])
 def test_a_run_that_one_source_never_finished_gives_way(precision):
     trained = made_up_rows([1, 1], validation_loss=0.1)
     assert (
-        merge(made_up_rows([None] * 3, status="pending", precision=precision) + trained) == trained
+        merged(made_up_rows([None] * 3, status="pending", precision=precision) + trained) == trained
     )
 
 
 def test_the_test_that_is_kept_decides_whether_a_run_is_solved():
-    merged = merge(made_up_rows([0.95, 0.5], examples=20) + made_up_rows([0.8]))
-    assert [(row.examples, row.solved) for row in merged] == [(256, False), (20, False)]
+    rows = merged(made_up_rows([0.95, 0.5], examples=20) + made_up_rows([0.8]))
+    assert [(row.examples, row.solved) for row in rows] == [(256, False), (20, False)]
 
 
 def test_reach_uses_the_lengths_that_all_seeds_have(cli, add_run):
@@ -119,16 +125,16 @@ def test_the_set_up_gives_what_differs_between_tables(cli, add_run):
     lines = dict(line[2:].split(": ", 1) for line in set_up)
     assert "train.steps=800" in lines["copy, trained at 64"]
     assert "train.steps=400" in lines["recall, trained at 32"]
-    assert "clip=32" in lines["encoding shaw on copy, trained at 64"]
-    assert "clip=16" in lines["encoding shaw on recall, trained at 32"]
+    assert "encoding.clip=32" in lines["copy, trained at 64"]
+    assert "encoding.clip=16" in lines["recall, trained at 32"]
 
 
 def test_config_says_how_much_is_missing(cli):
     made_up_folder([1, 1])
     made_up_folder([1], {"seed": 1})
-    config = write_config({"eval": {"lengths": [128]}, "grid": {"seed": [0, 1, 2, 3]}})
+    config = write_config({"recipe": 1, "eval": {"lengths": [128]}, "grid": {"seed": [0, 1, 2, 3]}})
     reply = cli("report", "--config", config, "--tables-only")
     lack = "lacks 2 of the config's 4 runs and 1 score of its trained runs"
-    assert lack in reply.err and lack in Path("results/report.md").read_text()
+    assert lack in reply.err and lack in Path("results/views/config/report.md").read_text()
     whole = cli("report", "--config", config, "--set", "seed=0", "--tables-only")
     assert "lacks" not in whole.err

@@ -12,11 +12,15 @@ from playwright.sync_api import expect, sync_playwright
 
 import posx
 from posx.config.sections import ReportSettings
-from posx.reports.data.io import read_csv
-from posx.reports.document import Document
 from posx.reports.render import html
+from posx.reports.rows import read_csv
 from tests.helpers import ROOT
-from tests.reports.made_up import fine_tuned, made_up_folder, made_up_rows
+from tests.reports.made_up import (
+    document_of,
+    fine_tuned,
+    made_up_folder,
+    made_up_rows,
+)
 
 pytestmark = pytest.mark.needs("chromium")
 
@@ -29,7 +33,7 @@ SIZES = pytest.mark.parametrize("size", [LAPTOP, PHONE], ids=["laptop", "phone"]
 @cache
 def published(name, baseline=None, intervals=False):
     rows = read_csv(ROOT / "results" / "published" / name / "results.csv")
-    return html.page(Document(rows, baseline=baseline, look=ReportSettings(intervals=intervals)))
+    return html.page(document_of(rows, baseline=baseline, look=ReportSettings(intervals=intervals)))
 
 
 @pytest.fixture(scope="module")
@@ -206,7 +210,7 @@ def test_every_task_and_column_is_printed(visit):
             {"task": task, "seed": seed, "label": "a_long_name" * 4},
         )
     ]
-    visit(html.page(Document(rows))).pdf(path="report.pdf", format="A4")
+    visit(html.page(document_of(rows))).pdf(path="report.pdf", format="A4")
     printed = subprocess.check_output(["pdftotext", "report.pdf", "-"], text=True)
     for row in rows:  # under each of the two scores
         assert printed.count(f"{row.exact_match:.3f}") >= 2
@@ -226,7 +230,9 @@ def test_a_phone_has_readable_labels_and_keeps_the_row_names(visit):
 
 def test_a_dark_theme_has_text_and_lines_that_stand_out(visit):
     rows = read_csv(ROOT / "results" / "published" / "wider" / "results.csv")
-    document = Document([r for r in rows if r.task == "copy"], look=ReportSettings(highlight="xl"))
+    document = document_of(
+        [r for r in rows if r.task == "copy"], look=ReportSettings(highlight="xl")
+    )
     page = visit(html.page(document), color_scheme="dark")
     paper, ink, *lines = page.evaluate("""() => {
         const pen = document.createElement("canvas").getContext("2d", {willReadFrequently: true});
@@ -260,7 +266,7 @@ def test_intervals_are_drawn_when_asked_for_and_where_the_table_says(visit):
 def test_a_tiny_negative_difference_has_no_minus(visit):
     rows = [*made_up_rows([1, 0.5], {"encoding": "rope"})]
     rows += made_up_rows([1, 0.4999], {"encoding": "alibi"})
-    table = seen(visit(html.page(Document(rows, baseline="rope"))), "table").nth(1).inner_text()
+    table = seen(visit(html.page(document_of(rows, baseline="rope"))), "table").nth(1).inner_text()
     assert "alibi" in table and "-0.000" not in table
 
 
@@ -268,7 +274,7 @@ def test_notes_reach_the_chart_and_a_users_words_stay_text(visit):
     label = "</script><b>x</b> & 'y' {{ z }}"
     note = "told where the separators are"
     rows = made_up_rows([1, 0.5], {"label": label}, note=note, task_label='a"&#b=<i>')
-    page = visit(html.page(Document([*made_up_rows([1], {"task": "addition"}), *rows])))
+    page = visit(html.page(document_of([*made_up_rows([1], {"task": "addition"}), *rows])))
     page.get_by_role("link", name='a"&#b=<i>').click()
     expect(seen(page, "figure")).to_contain_text(note)
     to_chart(page)
@@ -279,7 +285,7 @@ def test_notes_reach_the_chart_and_a_users_words_stay_text(visit):
 def test_a_fine_tuned_model_says_so_in_its_chart_and_its_tables(visit):
     parents = made_up_rows([1, 0])
     children = fine_tuned(made_up_rows([1, 1]), parents, 128, "linear")
-    page = visit(html.page(Document([*parents, *children])))
+    page = visit(html.page(document_of([*parents, *children])))
     page.select_option("#task", "copy, trained at 128")
     for part in (".legend", "table"):
         expect(seen(page, part).first).to_contain_text("fine-tuned from rope under linear")
@@ -297,6 +303,6 @@ def test_the_file_that_a_report_writes_holds_its_figures(visit):
 @pytest.mark.parametrize("scores", [[], [None, None], [1]])
 def test_a_report_with_little_in_it_opens(visit, scores):
     rows = made_up_rows(scores) if scores else []
-    page = visit(html.page(Document(rows)))
+    page = visit(html.page(document_of(rows)))
     assert ("diverged" in page.inner_text("body")) == (None in scores)
     assert marks(page, "rope").count() == (scores == [1])

@@ -18,14 +18,13 @@ from posx.config import identity
 from posx.config.identity import PLAIN, Variant
 from posx.config.sections import ReportSettings
 from posx.errors import InputError
-from posx.reports.analysis.best import best
-from posx.reports.data.merge import merge
-from posx.reports.data.rows import variant_columns
-from posx.reports.data.settings import what_differs
-from posx.reports.document import Document
+from posx.reports.build import select
+from posx.reports.labels import what_differs
 from posx.reports.render import latex, markdown
+from posx.reports.rows import variant_columns
+from posx.reports.runs import merge
 from posx.store import migrate
-from tests.reports.made_up import edited, fine_tuned, made_up_rows
+from tests.reports.made_up import document_of, edited, fine_tuned, made_up_rows, merged, training_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::posx.errors.PosxWarning")
 
@@ -90,7 +89,7 @@ def study(request, monkeypatch):
 
 def test_tables_pairings_and_reach_take_like_with_like(study):
     rows, truths = study
-    cells = [c for c in Document(rows, baseline="rope").summary() if c["score"] == "exact_match"]
+    cells = [c for c in document_of(rows, baseline="rope").summary() if c["score"] == "exact_match"]
     meanings, tasks, boxes, lines = (defaultdict(set) for _ in range(4))
     by_place = {(cell["task"], cell["label"], cell["length"]): cell for cell in cells}
     assert len(by_place) == len(cells)
@@ -154,7 +153,7 @@ def confusable_study(rng):
             parent = rng.choice(rows)
             length = max(parent.train_length, rng.choice([64, 128]))
             (row,) = fine_tuned([row], [parent], length, rng.choice([None, "yarn", "linear"]))
-        run = f"{encoding}-copy-s0-{identity.digest(row.training)}"
+        run = f"{encoding}-copy-s0-{identity.digest(training_of(row))}"
         if names.setdefault(run, row) is row:
             for variant in rng.sample(VARIANTS, 2):
                 own = {"run": run, "exact_match": rng.random(), "length": row.train_length}
@@ -167,7 +166,7 @@ def test_two_different_runs_never_read_alike_in_any_one_file(seed):
     rng = random.Random(seed)
     rows = confusable_study(rng)
     look = ReportSettings(names=rng.choice([{}, {"t5": "rope"}, {"copy(vocab=32)": "copy"}]))
-    document = Document(rows, baseline="t5", look=look)
+    document = document_of(rows, baseline="t5", look=look)
 
     def assert_distinct(texts):
         read = [" ".join(text.split()).removesuffix(" †") for text in texts]
@@ -183,14 +182,14 @@ def test_two_different_runs_never_read_alike_in_any_one_file(seed):
     assert len(cells) == len(rows)
     assert_distinct(f"{cell['task']} {cell['train_length']} {cell['label']}" for cell in cells)
     runs = list({row.run: row for row in rows}.values())
-    differences = what_differs([(row.settings, row.code) for row in runs])
+    differences = what_differs([(json.loads(row.settings), json.loads(row.code)) for row in runs])
     assert_distinct(f"{row.encoding} {text}" for row, text in zip(runs, differences, strict=True))
 
 
 def test_best_compares_the_same_seeds_of_the_same_model(study):
     rows, truths = study
-    rows = merge(rows)
-    assert merge(rows + rows) == rows
+    rows = merged(rows)
+    assert merged(rows + rows) == rows
     losses = defaultdict(lambda: defaultdict(dict))
     for row in rows:
         model = truths[row.exact_match].model
@@ -199,9 +198,9 @@ def test_best_compares_the_same_seeds_of_the_same_model(study):
     for model, by_lr in losses.items():
         if not (seeds := set.intersection(*map(set, by_lr.values()))):
             with pytest.raises(InputError, match="share no seed"):
-                best(rows, "train.lr")
+                select(merge(rows), ReportSettings(), {"best": "train.lr"})
             return
         means = {lr: fmean(by_seed[seed] for seed in seeds) for lr, by_seed in by_lr.items()}
         expected.add(model._replace(lr=min(means, key=means.get)))
-    kept, _ = best(rows, "train.lr")
+    kept = select(merge(rows), ReportSettings(), {"best": "train.lr"}).rows
     assert kept == [row for row in rows if truths[row.exact_match].model in expected]

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from posx.reports.analysis.statistics import estimate, paired_difference, reach, wilson
+from posx.reports.statistics import estimate, reach, wilson
 from posx.reports.tables import number
 from posx.tasks.metrics import LOSS
+from tests.reports.made_up import paired
 
 
 def test_three_seeds_that_disagree_span_everything():
@@ -13,7 +14,7 @@ def test_three_seeds_that_disagree_span_everything():
 
 
 def test_one_seed_shows_no_spread():
-    assert estimate([0.7], 256).low is None and paired_difference([1], [0], 256).low is None
+    assert estimate([0.7], 256).low is None and paired([1], [0], 256).estimate.low is None
 
 
 def test_a_loss_has_students_interval():
@@ -52,11 +53,11 @@ def test_the_interval_covers_the_mean_of_two_valued_seeds(seeds, fails, works):
 
 @pytest.mark.parametrize(("seeds", "ours", "theirs"), [(3, 1, 0), (3, 0.95, 0.1), (10, 1, 0.6)])
 def test_a_plain_gap_is_still_told(seeds, ours, theirs):
-    assert paired_difference([ours] * seeds, [theirs] * seeds, 256).low > 0
+    assert paired([ours] * seeds, [theirs] * seeds, 256).estimate.low > 0
 
 
 def test_a_difference_of_two_valued_seeds_has_at_least_newcombes_interval():
-    found = paired_difference([1] * 10, [0] * 10, 256)  # 1 - sqrt(2) x 3.8415 / 13.8415
+    found = paired([1] * 10, [0] * 10, 256).estimate  # 1 - sqrt(2) x 3.8415 / 13.8415
     assert (found.low, found.high) == pytest.approx((0.6075, 1), abs=1e-4)
 
 
@@ -69,14 +70,14 @@ def test_wilson_against_scipy(hits):
 
 def test_paired_differences_against_scipy():
     ours, theirs = np.random.default_rng(0).uniform(0.3, 0.7, (2, 5))
-    found = paired_difference(ours, theirs, 10**6, LOSS)
+    found = paired(ours, theirs, 10**6, LOSS).estimate
     assert (found.low, found.high) == pytest.approx(
         stats.ttest_rel(ours, theirs).confidence_interval()
     )
 
 
 def test_one_example_of_difference_is_not_significant():
-    assert paired_difference([1, 1, 1], [255 / 256] * 3, examples=256).low < 0
+    assert paired([1, 1, 1], [255 / 256] * 3, examples=256).estimate.low < 0
 
 
 def test_reach_ends_at_the_first_fall():

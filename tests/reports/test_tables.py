@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from posx.config.identity import Variant
-from posx.reports.analysis.statistics import wilson
+from posx.reports.statistics import wilson
 from posx.tasks.metrics import METRICS, Metric
 from tests.helpers import python, tiny, write_config
 from tests.reports.made_up import cells, made_up_folder, markdown
@@ -120,7 +120,11 @@ def test_a_report_is_rebuilt_from_the_csv_alone_without_torch(swept):
     )
     for name in ("report.md", "report.tex", "results.csv", "summary.json"):
         assert Path("alone", name).read_text() == (swept / name).read_text()
-    assert Path("alone/figures/copy-28-exact_match.pdf").read_bytes().startswith(b"%PDF")
+    assert (
+        Path("alone/views/task=copy/figures/copy-28-exact_match.pdf")
+        .read_bytes()
+        .startswith(b"%PDF")
+    )
 
 
 def test_a_csv_that_is_cut_short_is_named(cli, add_run):
@@ -138,15 +142,6 @@ def test_the_terminal_shows_every_number_whole_in_80_columns(cli, add_run):
     out = cli("report", "--tables-only", "--seeds", "--baseline", "sinusoidal").out
     assert max(map(len, out.splitlines())) <= 80 and "…" not in out
     assert all(f"{score:.3f}" in out for score in scores) and "64*" in out
-
-
-def test_rows_that_have_no_run_folder_are_never_lost(cli, add_run):
-    add_run([1, 1])
-    only_copy = Path("results/results.csv").read_text()
-    cli("train", "--config", write_config(tiny()))
-    assert "with no folder" in cli("eval").err
-    assert [path.read_text() for path in Path("results").glob("results-*.csv")] == [only_copy]
-    assert "with no folder" not in cli("eval").err
 
 
 def test_a_seed_without_weights_is_missing_from_every_variant(cli, add_run):

@@ -8,12 +8,18 @@ import pytest
 
 from posx.config import recipes
 from posx.config.identity import PLAIN, Variant
-from posx.reports.data.io import read_csv, to_csv
-from posx.reports.data.merge import merge
+from posx.reports.rows import read_csv, to_csv
 from posx.store import migrate
 from posx.store.migrate import parse_variant
 from tests.helpers import ROOT
-from tests.reports.made_up import DATA, cells, made_up_folder, made_up_rows, markdown
+from tests.reports.made_up import (
+    DATA,
+    cells,
+    made_up_folder,
+    made_up_rows,
+    markdown,
+    merged,
+)
 
 TASK = {"name": "x", "end_token": False, "unique": True, "pairs": 8, "filler": "a", "sizes": [1]}
 
@@ -81,8 +87,7 @@ def test_recipes_are_labelled_by_number_and_by_their_departures(cli, add_run, re
         "rope, recipe=9, train.steps=4500",
     ]
     text = markdown(cli)
-    assert "- recipe: 1, 9" in text
-    assert "- defaults of recipe 9: train.steps=100, train.lr=0.5, train.warmup_steps=5" in text
+    assert "- rope, recipe=9: train.steps=100, train.lr=0.5, train.warmup_steps=5" in text
     assert list(cells(where="recipe=9").index) == [
         "rope, train.steps=100",
         "rope, train.steps=4500",
@@ -119,7 +124,7 @@ def test_an_outdated_score_is_never_averaged_or_paired(cli, add_run, correct):
 def test_an_outdated_row_loses_a_merge_even_with_more_examples(correct, chance_only):
     correct(chance_only=chance_only)
     old, new = made_up_rows([1], score_revision=1, examples=999), made_up_rows([0.5])
-    assert merge(old + new) == merge(new + old) == new
+    assert merged(old + new) == merged(new + old) == new
 
 
 def test_a_correction_of_chance_withholds_only_that(cli, add_run, correct):

@@ -1,1 +1,1 @@
-"""Rows: reading, merging and selecting them."""
+"""TEMPORARY: until diagnostics/show.py imports from posx.reports.sources."""

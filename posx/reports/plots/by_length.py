@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from posx.config.identity import PLAIN
 from posx.reports import notes
-from posx.reports.analysis.series import Panel, Series
 from posx.reports.plots.style import (
     CHANCE,
     Axes,
@@ -19,6 +17,7 @@ from posx.reports.plots.style import (
     log_lengths,
     series_styles,
 )
+from posx.reports.series import Panel, Series
 from posx.reports.tables import number, unsolved_flag
 from posx.tasks.metrics import METRICS, Metric
 
@@ -60,7 +59,8 @@ def small_multiples(panel: Panel, score: str, intervals: bool) -> Figure:
     down = math.ceil(len(panel.series) / across)
     figure = Figure((1.6 * across + 0.5, 1.35 * down + 0.8), layout="constrained")
     grid = figure.subplots(down, across, squeeze=False, sharex=True, sharey=True).flatten()
-    styles, others = series_styles(panel.series), [s.means(score) for s in panel.series]
+    styles = series_styles(panel.series)
+    others = [s.means(score) for s in panel.series]
     for axes, series in zip(grid, panel.series, strict=False):
         for means in others:
             axes.plot(list(means), list(means.values()), color="0.82", linewidth=0.6, zorder=1)
@@ -93,7 +93,8 @@ def plot_points(
 ) -> None:
     """A line through the mean of each series at its length, at these places along x."""
     found = [(x, s, length, e) for x, s, length in points if (e := s.estimate(score, length))]
-    places, colour = [x for x, *_ in found], style["color"]
+    places = [x for x, *_ in found]
+    colour = style["color"]
     axes.plot(places, [e.mean for *_, e in found], label=label, markerfacecolor="white", **style)
     if solid := [(x, e.mean) for x, series, _, e in found if not series.unsolved_seeds]:
         axes.plot(*zip(*solid, strict=True), **{**style, "linestyle": "none"})
@@ -121,21 +122,16 @@ def _plot(axes: Axes, series: Series, panel: Panel, score: str, style: Style, ba
     plot_points(axes, points, score, style, series.paper_label, bands)
 
 
-def chance_line(panel: Panel, score: str) -> dict[int, float]:
-    # Where the plain test is absent, one line can stand for chance only if there is one test.
-    test = panel.tests[0] if len(panel.tests) == 1 else PLAIN
-    return {n: level for n, level in panel.chance(score, test).items() if level is not None}
-
-
 def _frame(axes: Axes, panel: Panel, score: str, most_ticks: int = 8) -> None:
-    if chance := chance_line(panel, score):
+    if chance := panel.chance_line(score):
         axes.plot(list(chance), list(chance.values()), label=panel.chance_name(score), **CHANCE)
     log_lengths(axes, panel.lengths, panel.train_length, most_ticks)
     fit_to_bounds(axes, METRICS[score])
 
 
 def explain_marks(figure: Figure, panels: list[Panel], intervals: bool, more: str = "") -> None:
-    members, parts = [series for panel in panels for series in panel.series], []
+    members = [series for panel in panels for series in panel.series]
+    parts = []
     if any(len(series.seeds) > 1 for series in members):
         parts += [
             "Lines: the mean.",
@@ -149,9 +145,8 @@ def explain_marks(figure: Figure, panels: list[Panel], intervals: bool, more: st
 def add_footnote(figure: Figure, panels: list[Panel], sentences: Sequence[str] = ()) -> None:
     """With the tables' caveats, since a figure goes into a paper without its table."""
     caveats = dict.fromkeys(line for panel in panels for line in notes.caveats(panel))
-    if text := fill(
-        " ".join(filter(None, [*sentences, *caveats])), int(17 * figure.get_figwidth())
-    ):
+    text = fill(" ".join(filter(None, [*sentences, *caveats])), int(17 * figure.get_figwidth()))
+    if text:
         figure.supxlabel(text, size=7)
         figure.set_figheight(figure.get_figheight() + 0.12 * text.count("\n"))
 
@@ -166,7 +161,9 @@ def heat_maps(panels: list[Panel], scores: list[str]) -> Figure:
         for host, panel in zip(row, panels, strict=True):
             _draw_heat_map(host, panel, score)
     unsolved = any(series.unsolved_seeds for panel in panels for series in panel.series)
-    add_footnote(figure, panels, [f"{notes.UNSOLVED} A seed did not learn the task."] * unsolved)
+    add_footnote(
+        figure, panels, [f"{notes.UNSOLVED} A seed did not learn the task." if unsolved else ""]
+    )
     return figure
 
 
@@ -182,10 +179,13 @@ def _heat_map_size(panel: Panel) -> tuple[float, float]:
 
 
 def _draw_heat_map(host: Any, panel: Panel, score: str) -> None:
-    metric, lengths, labels = METRICS[score], panel.lengths, _heat_map_labels(panel)
+    metric = METRICS[score]
+    lengths = panel.lengths
+    labels = _heat_map_labels(panel)
     means = [series.means(score) for series in panel.series]
     values = [[own.get(length, math.nan) for length in lengths] for own in means]
-    axes, (least, most) = host.subplots(), metric.bounds
+    axes = host.subplots()
+    least, most = metric.bounds
     image = axes.imshow(
         values,
         cmap="Blues" if metric.higher_is_better else "Blues_r",

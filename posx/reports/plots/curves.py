@@ -1,14 +1,11 @@
 """Figures from run folders: loss and score against step, and loss against position."""
 
 import math
-from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Callable
 from statistics import fmean
 from textwrap import fill
 
-from posx.config.identity import PLAIN
-from posx.reports.analysis.series import Panel, Series
-from posx.reports.data.sources import Curves
+from posx.errors import FileError, warn
 from posx.reports.plots.by_length import add_footnote, fit_to_bounds
 from posx.reports.plots.style import (
     Figure,
@@ -19,21 +16,25 @@ from posx.reports.plots.style import (
     matplotlib,
     series_styles,
 )
-from posx.store.records import CurvePoint, ValidationPoint
+from posx.reports.series import Panel, Series
+from posx.reports.text import plain
+from posx.store.folders import RunFolder
 from posx.tasks.metrics import LOSS, METRICS
 
 _PLOTS_ACROSS = 4
 _MOST_PLOTS = 32
 
 
-def curve_figure(panel: Panel, curves: Curves[CurvePoint]) -> Figure | None:
+def curve_figure(panel: Panel) -> Figure | None:
     figure = Figure((5.2, 3.1), layout="constrained")
-    axes, styles = figure.subplots(), series_styles(panel.series)
-    for series, runs in _trainings(panel, curves):
+    axes = figure.subplots()
+    styles = series_styles(panel.series)
+    for series, runs in _curves(panel, RunFolder.read_curve):
         style = _curve_style(styles[series.label], runs)
-        label = replace(series, variant=PLAIN).paper_label
+        label = series.name.text(for_paper=True)
         for points in runs:
-            steps, losses = [p.step for p in points], [p.loss for p in points]
+            steps = [p.step for p in points]
+            losses = [p.loss for p in points]
             axes.plot(steps, losses, label=label, alpha=0.85, **{**style, "linewidth": 0.9})
     if not axes.lines:
         return None
@@ -49,19 +50,22 @@ def curve_figure(panel: Panel, curves: Curves[CurvePoint]) -> Figure | None:
     return figure
 
 
-def position_figure(panel: Panel, curves: Curves[tuple[float, float]]) -> Figure | None:
+def position_figure(panel: Panel) -> Figure | None:
     """Within each run's longest test. A mean over the whole of it would hide a late collapse."""
-    if not (trainings := _trainings(panel, curves)):
+    trainings = _curves(panel, RunFolder.read_position_losses)
+    if not trainings:
         return None
-    metric = panel.rows[0].metric if panel.rows[0].metric.learned_at is None else LOSS
+    metric = panel.run.first.metric if panel.run.first.metric.learned_at is None else LOSS
     figure = Figure((5.2, 3.1), layout="constrained")
-    axes, styles, last = figure.subplots(), series_styles(panel.series), 1.0
+    axes = figure.subplots()
+    styles = series_styles(panel.series)
+    last = 1.0
     for series, runs in trainings:
         alike = [points for points in runs if len(points) == max(map(len, runs))]
         places = [fmean(place for place, _ in seeds) for seeds in zip(*alike, strict=True)]
         losses = [fmean(x for _, x in seeds) / metric.unit for seeds in zip(*alike, strict=True)]
         style = _curve_style(styles[series.label], runs)
-        axes.plot(places, losses, label=replace(series, variant=PLAIN).paper_label, **style)
+        axes.plot(places, losses, label=series.name.text(for_paper=True), **style)
         last = max(last, places[-1])
     ticks = sorted({panel.train_length, *(4**n for n in range(1 + math.ceil(math.log(last, 4))))})
     log_lengths(axes, ticks, panel.train_length)
@@ -72,12 +76,13 @@ def position_figure(panel: Panel, curves: Curves[tuple[float, float]]) -> Figure
     return figure
 
 
-def step_figure(panel: Panel, score: str, curves: Curves[ValidationPoint]) -> Figure | None:
+def step_figure(panel: Panel, score: str) -> Figure | None:
     """A plot for each way of training, in which each length has a colour and each seed a line.
 
     Seeds are not averaged, since they learn at different steps and may stop at different ones.
     """
-    if not (trainings := _trainings(panel, curves)):
+    trainings = _curves(panel, RunFolder.read_validation)
+    if not trainings:
         return None
     shown = trainings[:_MOST_PLOTS]
     lengths = sorted({p.length for _, runs in shown for points in runs for p in points})
@@ -88,12 +93,14 @@ def step_figure(panel: Panel, score: str, curves: Curves[ValidationPoint]) -> Fi
         axes = figure.add_subplot(down, across, place + 1, sharex=next(iter(figure.axes), None))
         for index, length in enumerate(lengths):
             colour = matplotlib.colormaps["viridis"](0.85 * index / max(1, len(lengths) - 1))
-            name = f"length {length}{' (training)' * (length == panel.train_length)}"
+            name = f"length {length}"
+            if length == panel.train_length:
+                name += " (training)"
             for points in runs:
                 if own := [(p.step, getattr(p, score)) for p in points if p.length == length]:
                     steps, scores = zip(*sorted(own), strict=True)
                     axes.plot(steps, scores, ".-", color=colour, label=name, lw=1, ms=3, alpha=0.85)
-        axes.set_title(fill(replace(series, variant=PLAIN).paper_label, 30), size=9)
+        axes.set_title(fill(series.name.text(for_paper=True), 30), size=9)
         axes.set_xlabel("step")
         fit_to_bounds(axes, METRICS[score])
     figure.axes[0].set_xlim(left=0)
@@ -110,13 +117,17 @@ def _curve_style(style: Style, runs: list[list]) -> Style:
     return {**style, "markersize": 3.5, "markevery": math.ceil(max(map(len, runs)) / 6)}
 
 
-def _trainings(panel: Panel, curves: Curves) -> list[tuple[Series, list[list]]]:
-    """The first series of each way of training, with the curve of each of its seeds."""
-    found: dict[Series, list[list]] = defaultdict(list)
-    seen = set()
-    for series in panel.series:
-        for row in series.rows:
-            if row.run_key not in seen and curves.get(row.run_key):
-                seen.add(row.run_key)
-                found[series].append(curves[row.run_key])
-    return list(found.items())
+def _curves(panel: Panel, read: Callable[[RunFolder], list]) -> list[tuple[Series, list[list]]]:
+    """For each way of training, the curves of those seeds that have one."""
+    found = []
+    for series in panel.trainings:
+        curves = []
+        for run in series.runs:
+            try:
+                if run.folder and (points := read(run.folder)):
+                    curves.append(points)
+            except FileError as error:
+                warn(plain(str(error)))
+        if curves:
+            found.append((series, curves))
+    return found

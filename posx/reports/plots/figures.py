@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from posx.errors import warn
-from posx.reports.analysis.series import Panel
-from posx.reports.data.sources import Sources
 from posx.reports.document import Document
 from posx.reports.plots import by_length, by_setting, curves
 from posx.reports.plots.style import Figure, styled
+from posx.reports.series import Panel
 from posx.reports.text import file_stem
-from posx.store.folders import RunFolder
 
 _MOST_IN_OVERVIEW = 4
 
@@ -23,31 +21,29 @@ class Drawing(NamedTuple):
 
 
 @styled
-def draw(document: Document, sources: Sources) -> dict[str, Drawing]:
+def draw(document: Document) -> dict[str, Drawing]:
     """By the stems of their files."""
     found: dict[str, Drawing] = {}
-    for kind, drawing in _drawings(document, sources):
+    for kind, drawing in _drawings(document):
         panel = drawing.panel
         stem = f"{file_stem(panel.task)}-{panel.train_length}-{kind}" if panel else kind
         found[f"{stem}-{len(found)}" if stem in found else stem] = drawing
     return found
 
 
-def _drawings(document: Document, sources: Sources) -> Iterator[tuple[str, Drawing]]:
-    losses = sources.curves(document.rows, RunFolder.read_curve)
-    validation = sources.curves(document.rows, RunFolder.read_validation)
-    positions = sources.curves(document.rows, RunFolder.read_position_losses)
-    panels, bands = document.panels, document.look.intervals
+def _drawings(document: Document) -> Iterator[tuple[str, Drawing]]:
+    panels = document.panels
+    bands = document.look.intervals
     for panel in panels:
         for score in panel.metrics:
             yield score, Drawing(by_length.best_figure(panel, score, bands), panel, score)
             if len(panel.series) > by_length.MOST_LINES:
                 yield f"{score}_heat_map", Drawing(by_length.heat_maps([panel], [score]), panel)
-            if figure := curves.step_figure(panel, score, validation):
+            if figure := curves.step_figure(panel, score):
                 yield f"{score}_by_step", Drawing(figure, panel, score, "Scores during training")
-        if figure := curves.position_figure(panel, positions):
+        if figure := curves.position_figure(panel):
             yield "loss_by_position", Drawing(figure, panel, None, "Loss by position")
-        if figure := curves.curve_figure(panel, losses):
+        if figure := curves.curve_figure(panel):
             yield "curves", Drawing(figure, panel, None, "Training curves")
     if document.look.x:
         yield from _against_setting(document, document.look.x)
@@ -60,7 +56,8 @@ def _drawings(document: Document, sources: Sources) -> Iterator[tuple[str, Drawi
 
 
 def _against_setting(document: Document, key: str) -> Iterator[tuple[str, Drawing]]:
-    name, drawn = file_stem(key).replace(".", "_").replace("-", "_"), False
+    name = file_stem(key).replace(".", "_").replace("-", "_")
+    drawn = False
     for panels in by_setting.by_task(document.panels, key):
         for score in panels[0].metrics:
             if figure := by_setting.setting_figure(panels, key, score, document.look.intervals):

@@ -16,7 +16,7 @@ from typing import Any
 
 from posx.encodings import ENCODINGS
 from posx.errors import PosxError
-from posx.reports.analysis.series import Series
+from posx.reports.series import Series
 from posx.store import files
 
 
@@ -101,7 +101,8 @@ def outline(marker: str, size: float) -> str:
 def log_lengths(axes: Axes, lengths: list[int], train_length: int, most_ticks: int = 8) -> None:
     """Length on a log axis, with the training range shaded."""
     axes.set_xscale("log", base=2)
-    low, high = lengths[0] / 1.25, lengths[-1] * 1.15
+    low = lengths[0] / 1.25
+    high = lengths[-1] * 1.15
     shown = spaced_ticks(lengths, math.log(high / low) / most_ticks, first=train_length)
     axes.set_xticks(shown, [str(length) for length in shown])
     axes.xaxis.set_minor_locator(NullLocator())
@@ -146,8 +147,8 @@ def _colours(members: list[Series]) -> dict[str, str]:
     colours = {series.label: colour for series, colour in zip(own, _OWN_COLOURS, strict=False)}
     usual = dict(zip(ENCODINGS, COLOURS, strict=False))
     for series in members:
-        if series.encoding in usual and usual[series.encoding] not in colours.values():
-            colours.setdefault(series.label, usual[series.encoding])
+        if series.run.encoding in usual and usual[series.run.encoding] not in colours.values():
+            colours.setdefault(series.label, usual[series.run.encoding])
     for series in members:
         colours.setdefault(series.label, _rarest(COLOURS, colours.values()))
     return colours
@@ -155,7 +156,8 @@ def _colours(members: list[Series]) -> dict[str, str]:
 
 def _rarest(options: Sequence[Any], used: Iterable[Any], start: int = 0) -> Any:
     """The first of the least used, counting round from `start`."""
-    counts, start = Counter(used), start % len(options)
+    counts = Counter(used)
+    start %= len(options)
     return min([*options[start:], *options[:start]], key=counts.__getitem__)
 
 
@@ -168,10 +170,8 @@ def add_legend(figure: Figure, last: tuple[str, ...] = ()) -> None:
     shown.sort(key=lambda label: label in (*last, "training lengths"))
     if not shown or len(shown) > len(COLOURS) * len(_DASHES):  # more can't be told apart
         return
-    texts, columns = (
-        [textwrap.fill(label, 30) for label in shown],
-        math.ceil(len(shown) / _LEGEND_ROWS),
-    )
+    texts = [textwrap.fill(label, 30) for label in shown]
+    columns = math.ceil(len(shown) / _LEGEND_ROWS)
     rows = math.ceil(len(texts) / columns)
     lines = max(
         sum(text.count("\n") + 1.3 for text in texts[first : first + rows])

@@ -11,13 +11,10 @@ import jinja2
 
 from posx.errors import counted
 from posx.reports import notes, tables
-from posx.reports.analysis.comparison import difference, pairings
-from posx.reports.analysis.series import Panel, Series
-from posx.reports.data.sources import Sources
 from posx.reports.document import Document
 from posx.reports.plots import style
-from posx.reports.plots.by_length import chance_line
 from posx.reports.plots.figures import Drawing, draw
+from posx.reports.series import Panel, Series
 from posx.tasks.metrics import METRICS
 
 _MOST_NAMED = 5
@@ -25,11 +22,11 @@ _PIXELS_PER_POINT = 1.6
 _CHANCE = {"colour": "#888", "width": 1.5, "dashes": "2 3", "marker": style.outline("o", 2)}
 
 
-def render(document: Document, sources: Sources) -> tuple[str, dict[str, bytes]]:
+def render(document: Document) -> tuple[str, dict[str, bytes]]:
     """The page, and the figures' files by name."""
     figures: dict[str, bytes] = {}
     images = []
-    for stem, drawing in draw(document, sources).items():
+    for stem, drawing in draw(document).items():
         figures |= {f"{stem}.{kind}": file for kind, file in style.export(drawing.figure).items()}
         if drawing.heading:
             images.append((drawing, base64.b64encode(figures[f"{stem}.png"]).decode()))
@@ -50,6 +47,7 @@ def page(document: Document, images: Sequence[tuple[Drawing, str]] = ()) -> str:
         metrics=METRICS,
         tables=tables,
         marks=notes.marks,
+        set_up=notes.set_up(document.panels),
         summary=_summary,
         caption=_caption,
         chart=_chart,
@@ -73,21 +71,21 @@ def _lowest_loss(panel: Panel, score: str) -> str:
     if not (length := max((n for means in rivals.values() for n in means), default=0)):
         return ""
     means = {series: own[length] for series, own in rivals.items() if length in own}
-    lowest, metric = min(means.values()), METRICS[score]
+    lowest = min(means.values())
     best = _named([series for series, mean in means.items() if mean == lowest])
-    level = chance_line(panel, score).get(length)
+    level = panel.chance_line(score).get(length)
     beside = "" if level is None else f", against {level:.3f} for {panel.chance_name(score)}"
     return (
         f"Lower is better, and at {length} the lowest mean is "
-        f"{tables.number(lowest, metric)} ({best}){beside}."
+        f"{tables.number(lowest, METRICS[score])} ({best}){beside}."
     )
 
 
 def _against_baseline(panel: Panel, score: str, name: str) -> str:
     """At the longest length that tells any row from its baseline, since later all may fail."""
-    pairs = [(series, baseline) for series, baseline in pairings(panel, name) if baseline]
+    pairs = [(series, baseline) for series, baseline in panel.pairings(name).items() if baseline]
     for length in reversed(panel.lengths):
-        gaps = {series: difference(series, baseline, score, length) for series, baseline in pairs}
+        gaps = {series: series.minus(baseline, score, length) for series, baseline in pairs}
         parts = [
             f"{verdict.capitalize()} than {name} at {length}: {_named(found)}."
             for verdict in ("better", "worse")
@@ -114,7 +112,8 @@ def _caption(panel: Panel, intervals: bool) -> str:
 
 
 def _chart(panel: Panel, score: str, intervals: bool) -> dict[str, Any]:
-    metric, styles = METRICS[score], style.series_styles(panel.series)
+    metric = METRICS[score]
+    styles = style.series_styles(panel.series)
 
     def merit(series: Series) -> tuple[bool, float]:
         return series.stands_out, metric.gain(fmean(series.means(score).values() or [0]), 0)
@@ -123,7 +122,8 @@ def _chart(panel: Panel, score: str, intervals: bool) -> dict[str, Any]:
     layers = {series: layer for layer, series in enumerate(sorted(panel.series, key=merit))}
     lines = []
     for series in panel.series:
-        own, label = styles[series.label], series.label + tables.unsolved_flag(series)
+        own = styles[series.label]
+        label = series.label + tables.unsolved_flag(series)
         size = _PIXELS_PER_POINT * (6.5 - 2 * layers[series] / len(layers))
         lines.append(
             {
@@ -140,10 +140,11 @@ def _chart(panel: Panel, score: str, intervals: bool) -> dict[str, Any]:
     name = panel.chance_name(score)
     if levels := [
         {"length": length, "mean": level, "text": f"{name} at {length}: {level:.3f}"}
-        for length, level in chance_line(panel, score).items()
+        for length, level in panel.chance_line(score).items()
     ]:
         lines.append({**_CHANCE, "label": name, "layer": -1, "points": levels})
-    low, high = panel.lengths[0] / 1.2, panel.lengths[-1] * 1.1
+    low = panel.lengths[0] / 1.2
+    high = panel.lengths[-1] * 1.1
     return {
         "lines": lines,
         "lengths": (low, high),
@@ -157,9 +158,8 @@ def _points(series: Series, label: str, score: str, intervals: bool) -> list[dic
     points = []
     for length in sorted(series.counted):
         if found := series.estimate(score, length):
-            band = None if found.low is None or found.high is None else (found.low, found.high)
-            cell = tables.Cell(tables.number(found.mean, METRICS[score]), band)
+            cell = tables.Cell(tables.number(found.mean, METRICS[score]), found.interval)
             text = f"{label} at {length}: {cell.text} {tables.interval_text(cell)}".rstrip()
-            drawn = band if intervals else None
+            drawn = found.interval if intervals else None
             points.append({"length": length, "mean": found.mean, "band": drawn, "text": text})
     return points

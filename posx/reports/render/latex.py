@@ -5,17 +5,15 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from operator import attrgetter
 from statistics import fmean, stdev
 
 from pylatexenc.latexencode import unicode_to_latex
 
 from posx.errors import counted
 from posx.reports import tables
-from posx.reports.analysis.comparison import leaders
-from posx.reports.analysis.series import Panel, Series
 from posx.reports.document import Document
 from posx.reports.notes import UNSOLVED, under_table
+from posx.reports.series import Panel, Series
 from posx.reports.tables import Cell, Table, interval_text
 from posx.reports.text import file_stem
 from posx.tasks.metrics import METRICS
@@ -29,7 +27,6 @@ _IN_PLAIN_LATEX = re.compile(
     "(?![«»ÐÞðþĄąĐđĘęĮįŉŊŋŲų])[ -~¡-žΑ-ΡΣ-Ωα-ωϑϕϵ‒-—‘’“”†-•…‰′″€⁰⁴-⁾ⁿ₀-₎ℓ™←-↕⇐⇒⇔"  # noqa: RUF001
     "∀∂∃∆-∉∏∑−∗-√∝∞∧-∫∼≈≠≡≤≥≪≫⊂⊃⊆⊇⊕⊗⊙⊤⊥⋅⌈-⌋⟨⟩]"  # noqa: RUF001
 )
-_PAPER_LABEL = attrgetter("paper_label")
 
 _OPENING = r"""% Compiles alone, or through \input in a paper that loads booktabs and graphicx.
 \makeatletter
@@ -143,10 +140,7 @@ def _paper_tables(
     for score in panel.metrics:
         name = escape(METRICS[score].title.capitalize())
         yield score, f"{name} {where}. {_reading(panel)}", *_scores(panel, score)
-        if tuned := panel.before_and_after:
-            caption = f"{name} on {escape(panel.task)}, before and after fine-tuning."
-            yield f"{score}-fine-tuning", f"{caption} {_reading(tuned)}", *_scores(tuned, score)
-        if baseline and (gaps := tables.difference_table(panel, score, baseline, _PAPER_LABEL)):
+        if gaps := tables.difference_table(panel, score, baseline, for_paper=True):
             minus = gaps.title.removeprefix(f"{panel.title}: {METRICS[score].title}")
             lines = [f"{minus}.", "Bold: the interval excludes 0.", *gaps.notes]
             if any(row[0].text.endswith(UNSOLVED) for row in gaps.rows):
@@ -154,7 +148,7 @@ def _paper_tables(
             header = _header(panel, gaps.header[-gaps.trailing :])
             body = _body([[replace(cell, advice="") for cell in row] for row in gaps.rows])
             yield f"{score}-difference", f"{name} {where}, {escape(' '.join(lines))}", header, body
-    if cost := tables.cost_table(panel, _PAPER_LABEL):
+    if cost := tables.cost_table(panel, for_paper=True):
         caption = f"The cost of a run {where}. {escape(' '.join(cost.notes))}"
         yield "cost", caption, [list(map(_capitalised, cost.header))], _body(cost.rows)
 
@@ -165,14 +159,15 @@ def _capitalised(text: str) -> str:
 
 def _header(panel: Panel, more: list[str]) -> list[list[str]]:
     count = len(panel.lengths)
-    above = ["", rf"\multicolumn{{{count}}}{{c}}{{Test length}}", *[""] * len(more)]
+    above = ["", rf"\multicolumn{{{count}}}{{c}}{{Test length}}", *("" for _ in more)]
     return [above, ["Encoding", *map(str, panel.lengths), *map(_capitalised, more)]]
 
 
 def _scores(panel: Panel, score: str) -> tuple[list[list[str]], list[str]]:
-    best = {length: leaders(panel, score, length) for length in panel.lengths}
+    best = {length: panel.leaders(score, length) for length in panel.lengths}
     solved = {} if panel.pretrained else {"solved": {s: s.solved_count for s in panel.series}}
-    body, columns = [], solved | tables.size_columns(panel)
+    columns = solved | tables.size_columns(panel)
+    body = []
     for series in panel.series:
         cells = [_score(series, score, length, series in best[length]) for length in panel.lengths]
         name = escape(series.paper_label + tables.unsolved_flag(series))
@@ -180,10 +175,10 @@ def _scores(panel: Panel, score: str) -> tuple[list[list[str]], list[str]]:
         body.append(_line([name, *cells, *(_entry(Cell(text)) for text in more)]))
     if chance := tables.chance_rows(panel, score):
         body.append(r"\midrule")
-    pad = r"\phantom{$_{\pm.00}$}" * any(len(series.seeds) > 1 for series in panel.series)
+    pad = r"\phantom{$_{\pm.00}$}" if any(len(s.runs) > 1 for s in panel.series) else ""
     for label, *levels in chance:
         cells = [_entry(cell) + pad for cell in levels]
-        body.append(_line([_capitalised(label.text), *cells, *[""] * len(columns)]))
+        body.append(_line([_capitalised(label.text), *cells, *("" for _ in columns)]))
     return _header(panel, list(columns)), body
 
 
@@ -199,10 +194,13 @@ def _score(series: Series, score: str, length: int, bold: bool) -> str:
 
 def _reading(panel: Panel) -> str:
     counts = sorted({len(series.seeds) for series in panel.series})
-    if counts == [1]:
-        lines = ["Each entry is from one seed."] * (not panel.pretrained)
-    else:
-        seeds = f"{counts[0]} to " * (len(counts) > 1) + counted(counts[-1], "seed")
+    lines = []
+    if counts == [1] and not panel.pretrained:
+        lines = ["Each entry is from one seed."]
+    elif counts != [1]:
+        seeds = counted(counts[-1], "seed")
+        if len(counts) > 1:
+            seeds = f"{counts[0]} to {seeds}"
         lines = [
             f"Entries are the mean and standard deviation over {seeds}.",
             r"Bold entries beat all plain ones at their length, by 95\% intervals paired by seed.",

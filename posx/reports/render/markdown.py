@@ -2,6 +2,7 @@
 
 import re
 
+from posx.reports import notes
 from posx.reports.document import Document
 from posx.reports.tables import Cell, Table, interval_text
 
@@ -17,11 +18,8 @@ def escape(text: str) -> str:
 
 def render(document: Document) -> str:
     parts = ["# posx results"]
-    if document.overview:
-        titles = [section.means.title for section in document.sections]
-        titles += ["Cost"] * bool(document.cost_tables) + ["Set-up"]
-        contents = "\n".join(f"- [{escape(title)}](#{_anchor(title)})" for title in titles)
-        parts += ["## Summary", _bullets(document.overview), "## Contents", contents]
+    if len(document.panels) > 1:
+        parts += ["## Summary", _bullets([notes.overview(panel) for panel in document.panels])]
         parts.append("## How to read the tables")
     parts.append(escape(" ".join(document.legend)))
     if document.troubles:
@@ -33,29 +31,24 @@ def render(document: Document) -> str:
             parts.append(render_table(table, "##" if table is section.means else "###"))
     if document.cost_tables:
         parts += ["## Cost", *(render_table(table, "###") for table in document.cost_tables)]
-    set_up = [f"{name}: {text}" for name, text in document.set_up().items()]
+    set_up = [f"{name}: {text}" for name, text in notes.set_up(document.panels).items()]
     return "\n\n".join([*parts, "## Set-up", _bullets(set_up)]) + "\n"
 
 
 def render_table(table: Table, heading: str) -> str:
     lines = [
         [escape(text) for text in table.header],
-        ["---", *["---:"] * (len(table.header) - 1)],
+        ["---", *("---:" for _ in table.header[1:])],
         *([_cell(cell) for cell in row] for row in table.rows),
     ]
     grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    notes = escape(" ".join(table.notes))
-    return "\n\n".join(filter(None, [f"{heading} {escape(table.title)}", grid, notes]))
+    below = escape(" ".join(table.notes))
+    return "\n\n".join(filter(None, [f"{heading} {escape(table.title)}", grid, below]))
 
 
 def _cell(cell: Cell) -> str:
     advice = cell.advice and escape(f"({cell.advice})")
     return " ".join(filter(None, [escape(cell.text), interval_text(cell), cell.remark, advice]))
-
-
-def _anchor(title: str) -> str:
-    """As GitHub makes it from a heading."""
-    return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
 
 
 def _bullets(lines: list[str]) -> str:

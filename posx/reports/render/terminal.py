@@ -20,8 +20,10 @@ from posx.reports.document import Document
 from posx.reports.tables import Cell, Table, break_table, interval_ends, score_table, seed_table
 
 _LABEL_WIDTH = 24
-_BOLD, _DIM = Style(bold=True), Style(dim=True)
-_GREEN, _YELLOW = Style(color="green"), Style(color="yellow")
+_BOLD = Style(bold=True)
+_DIM = Style(dim=True)
+_GREEN = Style(color="green")
+_YELLOW = Style(color="yellow")
 
 Lines = list[tuple[str, Style | None]]
 
@@ -33,10 +35,12 @@ def show(
     full: bool = False,
 ) -> None:
     """One table for each task, or with `full` all that the files have but the seeds."""
-    tables, legend = [document.choice_table], notes.marks(document.panels)
+    tables = [document.choice_table]
+    legend = notes.marks(document.panels)
     if full:
         tables += [table for section in document.sections for table in section.tables(with_seeds)]
-        tables, legend = [*tables, *document.cost_tables], document.legend
+        tables += document.cost_tables
+        legend = document.legend
     else:
         for panel in document.panels:
             for score in panel.metrics if panel.asked_metrics else panel.metrics[:1]:
@@ -51,7 +55,9 @@ def show(
 
 def show_table(table: Table, console: Console) -> None:
     for place, part in enumerate(_fitted(table, console.width)):
-        console.print(Text("\n" * bool(place) + part.title, style="bold"))
+        if place:
+            console.print()
+        console.print(Text(part.title, style="bold"))
         console.print(Segments(_laid_out(part, console.width)), end="", crop=False)
     console.print(Text(" ".join(table.notes), style="dim"), end="\n\n" if table.notes else "\n")
 

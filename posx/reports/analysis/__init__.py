@@ -1,1 +1,0 @@
-"""From rows to series, intervals and comparisons."""

@@ -1,0 +1,228 @@
+"""Rows: one for each run, variant and length, as results.csv and the DataFrames hold them."""
+
+import csv
+import io
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from posx.config.identity import Variant, card_of
+from posx.config.parse import decode
+from posx.errors import InputError
+from posx.reports.settings import named, parsed
+from posx.reports.text import plain
+from posx.store import files, migrate
+from posx.store.records import FORMAT_VERSION, check_metrics, check_settings
+from posx.tasks.metrics import METRICS, USUAL_METRICS, Metric
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+# What values of the wrong kind raise, wherever in a stored file they are.
+ODD_VALUES = (ValueError, TypeError, AttributeError, KeyError, RecursionError)
+
+# A spreadsheet runs a cell that starts with one of these, so a quote goes before it.
+_FORMULA_STARTS = ("=", "+", "-", "@", "'")
+_HEADER = re.compile(r'(^|[,;\t])"?task_label"?([,;\t]|\s*$)')
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
+
+
+class Row(BaseModel):
+    """The released columns keep their places, so a new one goes last."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    run: str
+    task: str
+    encoding: str
+    variant: str  # for people to read; `scored_as` is the data
+    seed: int
+    train_length: int = Field(ge=1, lt=2**63)
+    length: int = Field(ge=1, lt=2**63)
+    examples: int = Field(ge=1, lt=2**63)
+    status: str
+    token_accuracy: float | None = Field(None, ge=0, le=1)
+    exact_match: float | None = Field(None, ge=0, le=1)
+    chance: float | None = None
+    exact_chance: float | None = None
+    solved: bool | None = None
+    reason: str | None = None
+    label: str
+    task_label: str
+    note: str | None = None
+    loss: float | None = None
+    validation_loss: float | None = None
+    train_seconds: float | None = None
+    precision: str | None = None
+    provenance: str | None = None
+    format_version: int = FORMAT_VERSION
+    code: str
+    settings: str
+    extension: str | None = None
+    task_options: str = "{}"  # those that were changed for the test, as JSON
+    eval_seed: int = 0
+    score_revision: int = 1
+    outdated: str | None = None  # for readers of the file; reports ask `corrections`
+    weights: str | None = None  # their checksum
+    metrics: str = " ".join(USUAL_METRICS)  # those of its task; the first decides `solved`
+    bits_per_byte: float | None = None
+    baseline: str | None = None  # the name of a simple model, whose loss follows
+    baseline_loss: float | None = None
+    baseline_bits: float | None = None
+    context_gain: float | None = None
+    context_gain_error: float | None = None
+    data: str | None = None
+    parameters: int | None = None
+    steps: int | None = None
+    cpu_seconds: float | None = None
+    operations: float | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _make_text_plain(cls, columns: dict[str, Any]) -> dict[str, Any]:
+        return {key: plain(v) if isinstance(v, str) else v for key, v in columns.items()}
+
+    @model_validator(mode="after")
+    def _check_consistent(self) -> "Row":
+        if (self.status == "ok") != (None not in (self.token_accuracy, self.exact_match)):
+            raise ValueError("a row has scores if and only if its status is ok")
+        return self
+
+    @property
+    def scored_as(self) -> Variant:
+        return _variant(self.extension, self.task_options, self.eval_seed)
+
+    @property
+    def metric(self) -> Metric:
+        """The one that decides whether the run is solved."""
+        return METRICS[self.metrics.split()[0]]
+
+    def level(self, metric: Metric, at_training_length: float) -> Metric:
+        """The metric, with what this row's run must keep to at a longer length."""
+        if card_of(parsed(self.settings)):
+            return metric.beside(at_training_length, getattr(self, metric.chance_key) or 0)
+        return metric.beside(at_training_length)
+
+    @property
+    def was_scored(self) -> bool:
+        return self.status in ("ok", "nonfinite")
+
+    @property
+    def has_weights(self) -> bool:
+        return self.was_scored or self.validation_loss is not None
+
+    @property
+    def corrections(self) -> list[migrate.Correction]:
+        """The faults of scoring that have been mended since this row was scored."""
+        if not self.was_scored:
+            return []
+        stored = migrate.StoredScore(
+            self.score_revision,
+            parsed(self.settings),
+            self.scored_as,
+            self.length,
+            self.examples,
+            self.token_accuracy,
+            self.exact_match,
+        )
+        return migrate.missed_corrections(stored)
+
+    @property
+    def state(self) -> str:
+        """The status, or "outdated" if the model's own scores can't be trusted."""
+        return "outdated" if any(not c.chance_only for c in self.corrections) else self.status
+
+
+@cache
+def _variant(extension: str | None, task_options: str, eval_seed: int) -> Variant:
+    return Variant(extension, dict(parsed(task_options)), eval_seed)
+
+
+def variant_columns(variant: Variant) -> dict[str, Any]:
+    return {
+        "variant": str(variant),
+        "extension": variant.extend,
+        "task_options": json.dumps(variant.task),
+        "eval_seed": variant.seed,
+    }
+
+
+def checked_row(columns: dict[str, Any]) -> Row:
+    """Reads each column of JSON now, so that an odd value is blamed on its own file."""
+    row = Row.model_validate(columns)
+    _check_json(row.settings, row.code)
+    check_metrics(row.metrics.split())
+    _ = row.scored_as
+    faults = "; ".join(correction.fault for correction in row.corrections)
+    return row.model_copy(update={"outdated": faults}) if faults else row
+
+
+@cache
+def _check_json(settings: str, code: str) -> None:
+    named(check_settings(parsed(settings)), parsed(code))
+
+
+def explain(error: Exception) -> str:
+    """One of ODD_VALUES, in a few words."""
+    if not isinstance(error, ValidationError):
+        return plain(f"its settings, code or variant can't be read: {error}")
+    first = error.errors()[0]
+    return ": ".join([*map(str, first["loc"]), first["msg"]])
+
+
+def to_csv(rows: list[Row]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(Row.model_fields)
+    for row in rows:
+        writer.writerow(
+            f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+            for value in vars(row).values()
+        )
+    return text.getvalue()
+
+
+def to_json(rows: list[Row]) -> str:
+    return "[\n" + ",\n".join(row.model_dump_json() for row in rows) + "\n]\n"
+
+
+def to_frame(rows: list[Row]) -> "DataFrame":
+    import pandas as pd
+
+    frame = pd.DataFrame([vars(row) for row in rows], columns=list(Row.model_fields))
+    return frame.astype(dict.fromkeys(METRICS, float))
+
+
+def read_csv(path: Path) -> list[Row]:
+    """Also as a spreadsheet saves it again: with semicolons or tabs, or under other lines."""
+    lines = list(io.StringIO(decode(files.read_bytes(path), path), newline=""))
+    start = next((place for place, line in enumerate(lines) if _HEADER.search(line)), None)
+    if start is None:
+        raise InputError(f"{path}: not a table of posx's: no line names the column task_label")
+    reader = csv.DictReader(
+        lines[start:], delimiter=max(",;\t", key=lines[start].count), strict=True
+    )
+    rows = []
+    try:
+        for line in reader:
+            cells = {key: value.removeprefix("'") for key, value in line.items() if key and value}
+            if cells:
+                rows.append(_read_row(cells, f"{path}:{start + reader.line_num}"))
+    except csv.Error as error:
+        where = f"{path}:{start + reader.line_num}"
+        raise InputError(f"{where}: not a whole CSV file: {error}") from error
+    return rows
+
+
+def _read_row(cells: dict[str, Any], where: str) -> Row:
+    for key, column in Row.model_fields.items():
+        if column.annotation == float | None and _DECIMAL_COMMA.fullmatch(cells.get(key, "")):
+            cells[key] = cells[key].replace(",", ".")
+    try:
+        return checked_row(migrate.row(cells, where))
+    except ODD_VALUES as error:
+        raise InputError(f"{where}: not a row of posx's: {explain(error)}") from error
