@@ -30,7 +30,7 @@ from posx.encodings.waves import frequencies
 from posx.errors import InputError
 from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_encoding, new_model
-from posx.reports.data.sources import folder_verdict
+from posx.reports.sources import folder_verdict
 from posx.reports.text import file_stem
 from posx.store.data import check_unchanged
 from posx.store.folders import Results

@@ -9,6 +9,7 @@ from posx.errors import warn
 from posx.reports.rows import Row
 from posx.reports.settings import (
     TASK_KEYS,
+    Settings,
     fingerprint,
     grouped,
     is_under,
@@ -35,7 +36,7 @@ class Run:
         self.code = parsed(self.first.code)
         self.card = card_of(self.stored)  # empty unless it is a pretrained model
         self.parent = parent_of(self.stored)  # the run that it was fine-tuned from
-        precision = {"precision": self.first.precision}
+        precision: Settings = {"precision": self.first.precision}
         self.training = training(self.stored, self.code) | precision
         self.settings = named(self.stored, self.code) | precision
         options = {key: value for key, value in self.training.items() if is_under(key, TASK_KEYS)}

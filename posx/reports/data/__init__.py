@@ -1,1 +1,0 @@
-"""TEMPORARY: until diagnostics/show.py imports from posx.reports.sources."""

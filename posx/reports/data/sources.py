@@ -1,1 +1,0 @@
-from posx.reports.sources import folder_verdict  # noqa: F401
