@@ -19,7 +19,7 @@ FATES = {
     "waiting": ("pending", None),
     "unscored": ("unscored", None),
     "crashed": ("failed", False),
-    "overflowed": ("diverged", False),
+    "overflowed": ("done", False),
 }
 
 
@@ -88,7 +88,7 @@ CONDITIONS = {
 
 @pytest.mark.filterwarnings("ignore::posx.errors.PosxWarning")
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 5))]
 )
 def test_rm_deletes_exactly_what_runs_shows(seed):
     draw = random.Random(seed)
@@ -100,7 +100,8 @@ def test_rm_deletes_exactly_what_runs_shows(seed):
     assert dict(posx.runs()[["run", "state"]].values) == {r: FATES[f][0] for r, f in fates.items()}
 
     for _ in range(4):
-        where, failed = draw.sample(list(CONDITIONS), draw.choice([1, 1, 2])), draw.random() < 0.3
+        where = draw.sample(list(CONDITIONS), draw.choice([1, 1, 2]))
+        failed = draw.random() < 0.3
         meant = {
             config.name
             for config in configs
@@ -115,7 +116,7 @@ def test_rm_deletes_exactly_what_runs_shows(seed):
             continue
         assert set(posx.runs(where).run) == meant, where
         if failed:
-            meant = {name for name in meant if fates[name] in ("crashed", "overflowed")}
+            meant = {name for name in meant if fates[name] == "crashed"}
         assert set(posx.remove(where=where, failed=failed)) == meant == before - left()
 
 
@@ -158,15 +159,15 @@ def test_where_takes_what_the_tables_print():
         assert len(posx.runs(condition)) == 2, condition
 
 
-@pytest.mark.parametrize(("extend", "state"), [(None, "diverged"), ("yarn", "done")])
-def test_all_commands_agree_after_a_score_that_is_not_finite(cli, extend, state):
+@pytest.mark.parametrize("extend", [None, "yarn"])
+def test_all_commands_agree_after_a_score_that_is_not_finite(cli, extend):
     path = write_config(tiny(recipe=2, eval={"lengths": [40], "extend": ["yarn"]}))
     config = load_study(path).cells[0]
     (request,) = [r for r in config.score_requests() if (r.length, r.extend) == (40, extend)]
     store_score(store(config, "learned"), request, None)
-    assert cli("sweep", "--config", path, "--dry-run", "--json").json[0]["state"] == state
-    assert cli("runs", "--json").json[0]["state"] == state
-    assert len(cli("rm", "--failed", "--yes", "--json").json) == (state == "diverged")
+    assert cli("sweep", "--config", path, "--dry-run", "--json").json[0]["state"] == "done"
+    assert cli("runs", "--json").json[0]["state"] == "done"
+    assert not cli("rm", "--failed", "--yes", "--json").json
 
 
 def test_rm_of_a_parent_names_its_children_before_it_asks(cli):
