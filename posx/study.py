@@ -68,7 +68,8 @@ def load_study(
     find_once = cache(find_model)
     cells = [_with_files(cell, find_once) for cell in cells]
     configs = _resolve_all(cells, partial(_stored_parent, out, trust_code))
-    check_all_used(file, configs)
+    if not plugins.is_stored:
+        check_all_used(file, configs)
     return Study(configs, file.slurm, file.report)
 
 

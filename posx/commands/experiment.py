@@ -95,6 +95,7 @@ def train(
             "or pick one with --set, such as --set seed=1"
         )
     job = replace(jobs[0], requests=jobs[0].requests[:1])
+    Results(Path(out)).check_usable()
     if job.folder.exists() and not force:
         job.folder.read_record()  # which says why, if it can't be read
     is_trained = not preflight.remaining(job, force).trains

@@ -1,40 +1,65 @@
 """Values that a newly read config gives, and that would change nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from posx.config.identity import spell
 from posx.config.load import ConfigFile
 from posx.config.parse import COMPONENTS, Node
+from posx.config.recipes import RECIPES
 from posx.config.run_config import Config
-from posx.errors import warn
+from posx.config.validation import located_in
+from posx.errors import OptionError, warn
 from posx.options import parse_number
 
 
+def _has_no_growth(config: Config) -> bool:
+    return config.train.growth_share * config.train.steps <= 1
+
+
+# The keys of `train:` that can do nothing, each with the reason and its test.
+_IDLE: dict[str, tuple[str, Callable[[Config], bool]]] = {
+    "muon_ratio": ("under optimizer: adamw", lambda config: config.train.optimizer == "adamw"),
+    "start_length": ("unless train.growth_share lets lengths grow", _has_no_growth),
+    "growth_power": ("unless train.growth_share lets lengths grow", _has_no_growth),
+    "stop_at": (
+        "on a task with no exact match",
+        lambda config: "exact_match" not in config.build_task().report_metrics,
+    ),
+}
+
+
 def check_all_used(file: ConfigFile, configs: list[Config]) -> None:
-    for note in dict.fromkeys(_unused(file, configs)):
+    """Such a value would rename the run, and give it a row of its own, so it is refused."""
+    labels: dict[str, str | None] = {}
+    notes: list[str] = []
+    first = file.cells[0].plain()
+    for cell, config in zip(file.cells, configs, strict=True):
+        values = cell.plain()
+        with located_in(cell):
+            _check_training_keys(values.get("train") or {}, config, configs)
+            if (label := labels.setdefault(config.name, config.label)) != config.label:
+                raise OptionError("label", f"this is the same run as '{label}'; keep one label")
+            for section in ("slurm", "report"):
+                if values.get(section) != first.get(section):
+                    raise OptionError(section, "these settings can't vary over a grid")
+        notes += _dropped_options(file.tree, values, config)
+        if config.pretrained and _spelled(values.get("seed") or 0) != "0":
+            notes.append("seed does nothing for a pretrained model; set eval.seed in its place")
+    for note in dict.fromkeys(notes):
         warn(note)
 
 
-def _unused(file: ConfigFile, configs: list[Config]) -> Iterator[str]:
-    labels: dict[str, str | None] = {}
-    first = file.cells[0].plain()
-    uses_muon = any(config.train.optimizer == "muon" for config in configs)
-    for cell, config in zip(file.cells, configs, strict=True):
-        values = cell.plain()
-        yield from _dropped_options(file.tree, values, config)
-        if "muon_ratio" in (values.get("train") or {}) and not uses_muon:
-            where = cell.nearest(["train", "muon_ratio"]).where
-            yield f"{where}: train.muon_ratio does nothing under optimizer: adamw"
-        if labels.setdefault(config.name, config.label) != config.label:
-            yield f"label '{config.label}' is not used: its run is that of another label"
-        for section in ("slurm", "report"):
-            if values.get(section) != first.get(section):
-                yield f"{section} settings can't vary over a grid; the first are used"
-        if config.train.stop_at and "exact_match" not in config.build_task().report_metrics:
-            yield f"train.stop_at is an exact match, which {config.task.name} won't reach"
-        if config.pretrained and _spelled(values.get("seed") or 0) != "0":
-            yield "seed does nothing for a pretrained model; for other examples, set eval.seed"
+def _check_training_keys(written: dict[str, Any], config: Config, study: list[Config]) -> None:
+    """A value that a whole grid shares need suit only some of its runs."""
+    for key, (reason, is_idle) in _IDLE.items():
+        value = getattr(config.train, key)
+        default = RECIPES[config.recipe]["train"].get(key)
+        if key not in written or value == default or not is_idle(config):
+            continue
+        is_shared = all(getattr(other.train, key) == value for other in study)
+        if not is_shared or all(map(is_idle, study)):
+            raise OptionError(f"train.{key}", f"this does nothing {reason}; remove it")
 
 
 def _dropped_options(tree: Node, cell: dict[str, Any], config: Config) -> Iterator[str]:

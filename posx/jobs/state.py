@@ -1,5 +1,6 @@
 """Every change to a run's files, which only the holder of its lock can make."""
 
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -22,6 +23,12 @@ from posx.store.records import FORMAT_VERSION, Failure, Provenance, RunRecord, S
 from posx.tasks.metrics import EXACT_MATCH
 from posx.training.cost import step_operations
 from posx.training.trainer import Trainer
+
+# What posx writes at the top of a run's folder.
+_OWN_NAMES = re.compile(
+    r"run\.json|config\.yaml|(curve|validation)\.jsonl|(weights|checkpoint)\.safetensors"
+    r"|scores|searches|extend|task|encoding(\.parts\.\d+)?"
+)
 
 
 class Claim:
@@ -48,6 +55,7 @@ class Claim:
 
     def discard_if_outdated(self) -> None:
         if not self.job.score_only and self.job.status().state == "outdated":
+            _refuse_users_files(self.folder.path)
             _remove(self.folder.path)
             self.open()
 
@@ -113,7 +121,7 @@ class Claim:
         new = old.model_copy(update=changes)
         if new != old:
             current = new.model_copy(update={"format_version": FORMAT_VERSION})
-            _write_record(self.folder.path, current)
+            _write_record(self.folder.path, current, old)
 
     def _write_curves(self, trainer: Trainer) -> None:
         _write_lines(self.folder.curve_path, trainer.curve)
@@ -163,6 +171,7 @@ def discard(folders: Iterable[RunFolder]) -> None:
     with ExitStack() as held:
         for folder in present:
             held.enter_context(locked(folder))
+            _refuse_users_files(folder.path)
             try:
                 folder.read_record()
             except NewerFormat:
@@ -202,6 +211,14 @@ def _create(path: Path, config: Config) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def _refuse_users_files(folder: Path) -> None:
+    if folder.is_symlink():  # of which only the link goes
+        return
+    for path in folder.glob("[!.]*"):
+        if not _OWN_NAMES.fullmatch(path.name):
+            raise FileError(f"posx did not write {path}, so move it before deleting its run")
+
+
 def _remove(path: Path) -> None:
     hidden = files.temporary_beside(path)
     with files.writing(path):
@@ -221,11 +238,16 @@ def _remove_leftovers(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _write_record(folder: Path, record: RunRecord) -> None:
-    # config.yaml is for people. posx reads the copy in run.json, so one rename commits both.
-    text = yaml.safe_dump(record.settings, sort_keys=False, default_flow_style=None)
-    files.write_atomically(folder / "config.yaml", text)
+def _write_record(folder: Path, record: RunRecord, old: RunRecord | None = None) -> None:
+    # config.yaml is for people, and stays once edited. posx reads the copy in run.json.
+    path = folder / "config.yaml"
+    if not path.exists() or (old and files.read_bytes(path) == _as_yaml(old)):
+        files.write_atomically(path, _as_yaml(record))
     files.write_json(folder / RUN_RECORD, record.model_dump(mode="json"))
+
+
+def _as_yaml(record: RunRecord) -> bytes:
+    return yaml.safe_dump(record.settings, sort_keys=False, default_flow_style=None).encode()
 
 
 def _write_lines(path: Path, points: Sequence[BaseModel]) -> None:

@@ -240,11 +240,7 @@ def test_a_preset_can_take_another_encoding_without_a_warning():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [
-        ("train: {optimizer: adamw, muon_ratio: 3}", "muon_ratio does nothing"),
-        ("grid: {label: [a, b]}", "label 'b' is not used"),
-        ("grid: {slurm.time: [5, 9]}", "can't vary over a grid"),
-    ],
+    [],
 )
 def test_a_key_that_does_nothing_is_named(text, message):
     with pytest.warns(PosxWarning, match=message):
@@ -253,3 +249,24 @@ def test_a_key_that_does_nothing_is_named(text, message):
 
 def test_a_letter_late_in_a_long_file_is_read():
     assert cells("# padding\n" * 25_000 + "label: β")[0].label == "β"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("train: {optimizer: adamw, muon_ratio: 3}", "muon_ratio: this does nothing"),
+        ("grid: {train: {optimizer: [muon, adamw], muon_ratio: [1, 3]}}", "does nothing"),
+        ("train: {start_length: 16, growth_share: 0}", "start_length: this does nothing"),
+        ("train: {growth_power: 2, growth_share: 0}", "growth_power: this does nothing"),
+        ("{task: text, train: {stop_at: 0.9}}", "stop_at: this does nothing"),
+        ("grid: {label: [a, b]}", "the same run as 'a'"),
+        ("grid: {slurm.time: [5, 9]}", "can't vary over a grid"),
+    ],
+)
+def test_a_value_that_would_change_nothing_is_refused(text, expected):
+    with pytest.raises(posx.PosxError, match=expected):
+        cells(text)
+
+
+def test_a_value_that_a_grid_shares_need_suit_only_some_of_its_runs():
+    assert len(cells("{train: {muon_ratio: 3}, grid: {train.optimizer: [muon, adamw]}}")) == 2

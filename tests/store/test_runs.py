@@ -195,3 +195,16 @@ def test_a_dead_nodes_lock_is_named_where_there_is_no_flock(monkeypatch):
     ):
         pass
     assert f"remove the lock file {lock}" in str(caught[-1].message)
+
+
+def test_what_a_user_put_in_a_run_is_never_lost():
+    run = Path(posx.train(tiny()).path[0])
+    edited = f"{(run / 'config.yaml').read_text()}# the run in figure 2\n"
+    (run / "config.yaml").write_text(edited)
+    (run / "notes.txt").write_text("mine")
+    assert posx.train(tiny(label="new")).label[0] == "new"
+    assert (run / "config.yaml").read_text() == edited
+    for delete in (lambda: posx.remove(run), lambda: posx.train(tiny(), force=True)):
+        with pytest.raises(posx.PosxError, match=r"notes\.txt"):
+            delete()
+    assert (run / "notes.txt").read_text() == "mine"
