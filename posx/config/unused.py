@@ -17,10 +17,16 @@ def _has_no_growth(config: Config) -> bool:
     return config.train.growth_share * config.train.steps <= 1
 
 
+def _ignores_start_length(config: Config) -> bool:
+    """One that is null, or the shortest length itself, asks for no start of its own."""
+    train = config.train
+    return _has_no_growth(config) and train.start_length not in (None, train.min_length)
+
+
 # The keys of `train:` that can do nothing, each with the reason and its test.
 _IDLE: dict[str, tuple[str, Callable[[Config], bool]]] = {
     "muon_ratio": ("under optimizer: adamw", lambda config: config.train.optimizer == "adamw"),
-    "start_length": ("unless train.growth_share lets lengths grow", _has_no_growth),
+    "start_length": ("unless train.growth_share lets lengths grow", _ignores_start_length),
     "growth_power": ("unless train.growth_share lets lengths grow", _has_no_growth),
     "stop_at": (
         "on a task with no exact match",
