@@ -34,6 +34,7 @@ from posx.reports.sources import folder_verdict
 from posx.reports.text import file_stem
 from posx.store.data import check_unchanged
 from posx.store.folders import Results
+from posx.store.outputs import write
 from posx.store.runs import TinyRun, open_run, stored_config
 from posx.study import load_parts, override_eval
 
@@ -218,8 +219,12 @@ def show_run(run: TinyRun, solved: bool | None, length: int, folder: Path) -> di
     }
 
 
-def _save(drawn: dict[str, "Figure | None"], folder: Path) -> list[str]:
-    stems = {folder / file_stem(name): figure for name, figure in drawn.items() if figure}
-    for stem, figure in stems.items():
-        style.save(figure, stem)
-    return [f"{stem}.png" for stem in stems]
+def _save(figures: dict[str, "Figure | None"], folder: Path) -> list[str]:
+    contents = {
+        f"{file_stem(name)}.{kind}": content
+        for name, figure in figures.items()
+        if figure
+        for kind, content in style.export(figure).items()
+    }
+    paths = write(folder, contents) if contents else []
+    return [str(path) for path in paths if path.suffix == ".png"]

@@ -120,7 +120,7 @@ EXTRAS = {"canon": True, "gate": True, "sink": True}
     ],
 )
 def test_a_run_says_what_does_not_apply(monkeypatch, encoding, extras, figures, notes):
-    monkeypatch.setattr(show.style, "save", lambda *_: None)
+    monkeypatch.setattr(show.style, "export", lambda _: {"png": b""})
     Path("mine.py").write_text(NEW_HOOKS)
     path = posx.train(tiny(1, encoding=encoding), {"model": extras}).path[0]
     found = posx.show(path, length=40)
@@ -135,6 +135,13 @@ def test_a_run_says_what_does_not_apply(monkeypatch, encoding, extras, figures, 
     plain = measure.answer(run, batch)
     assert answer_with(run, batch).same_logits(plain)
     assert answer_with(run, batch, capped=True).finite
+
+
+def test_an_edited_figure_survives(cli):
+    (path,) = cli("show", "alibi", "--json").json["files"]
+    Path(path).write_text("edited")
+    assert "backups" in cli("show", "alibi").err and is_png(path)
+    assert Path("results/show/backups/1/alibi.png").read_text() == "edited"
 
 
 def test_a_notebooks_backend_does_not_stop_it():
