@@ -91,6 +91,11 @@ def usable_cores() -> int:
     return min(cores, _slurm_count("CPUS_PER_TASK") or cores)
 
 
+def usable_threads() -> int:
+    """torch's own count heeds OMP_NUM_THREADS, but not a quota."""
+    return min(torch.get_num_threads(), usable_cores())
+
+
 def usable_memory(device: torch.device) -> int:
     """The bytes that this process could have if nothing else ran, under any container's limit."""
     if device.type == "cuda":
@@ -174,7 +179,7 @@ def pinned() -> Iterator[None]:
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         stack.enter_context(sdpa_kernel(_ALL_KERNELS))
-        _pin_matrix_products(stack)
+        _turn_off_tf32(stack)
         # From 2.13, torch sends a product with one query to Triton, which needs a C compiler.
         if native := getattr(torch.backends, "python_native", None):
             stack.enter_context(native.operations_disabled("bmm"))
@@ -189,10 +194,19 @@ _ALL_KERNELS = [
 ]
 
 
-def _pin_matrix_products(stack: ExitStack) -> None:
-    """torch has an old and a new way to set this, and the old one's getter refuses a mix."""
-    for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
-        stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+def _turn_off_tf32(stack: ExitStack) -> None:
+    """torch has an old and a new way to set this, and the old one's getters refuse a mix."""
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    mkldnn = backends.mkldnn
+    kernels = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+    for kernel in kernels:
+        stack.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
     with suppress(RuntimeError):
         stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    with suppress(RuntimeError):
+        stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
     torch.set_float32_matmul_precision("highest")
+    cudnn.allow_tf32 = False
+    for kernel in kernels:
+        kernel.fp32_precision = "ieee"

@@ -26,6 +26,8 @@ def state():
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
         torch.get_float32_matmul_precision(),
+        torch.backends.cudnn.allow_tf32,
+        torch.backends.cudnn.conv.fp32_precision,
         torch.backends.cuda.flash_sdp_enabled(),
         torch.get_num_threads(),
         torch.get_rng_state().tolist(),
@@ -56,6 +58,14 @@ def test_the_callers_settings_change_no_run_and_are_left_as_they_were(habit):
         before = state()
         assert train_and_score("results") == expected
         assert state() == before
+
+
+def test_convolutions_are_in_float32_too():
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"  # torch's default
+    with devices.pinned():
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+        assert not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
 def test_no_product_goes_to_a_kernel_that_needs_a_compiler():
