@@ -290,6 +290,7 @@ def _is_outdated(score: Score, record: RunRecord) -> bool:
         score.examples,
         score.token_accuracy,
         score.exact_match,
+        score.chance,
     )
     return bool(migrate.missed_corrections(stored))
 

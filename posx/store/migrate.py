@@ -125,6 +125,7 @@ class StoredScore:
     examples: int
     token_accuracy: float | None
     exact_match: float | None
+    chance: float | None = None
 
     @property
     def encoding(self) -> Fields:

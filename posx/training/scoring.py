@@ -44,6 +44,8 @@ _FIRST_AT_LEAST = 16
 _TEST_TOKENS = 2**18
 _TEST_AT_LEAST = 32
 _HOPELESS = 1e-3  # a chance of getting a whole example right
+# A model that gets one example in ten right fails this many in a row about once in 1,000 tests.
+_CONVINCING_EXAMPLES = 64
 _BINS_PER_DOUBLING = 4
 
 
@@ -216,7 +218,7 @@ def mean_baseline_loss(task: Task, length: int, found: Tally) -> float | None:
 
 
 def rounds(config: Config, request: ScoreRequest) -> list[range]:
-    """The examples of a test. It ends after any round in which the run has collapsed."""
+    """The examples of a test, in one round or in two. It may end after the first."""
     most = request.most_examples
     if config.pretrained and request.examples == "auto":
         return [range(_TEST_AT_LEAST)]
@@ -225,7 +227,7 @@ def rounds(config: Config, request: ScoreRequest) -> list[range]:
         return [range(most)]
     most = min(most, max(_TEST_AT_LEAST, _TEST_TOKENS // request.length))
     first = min(most, max(_FIRST_AT_LEAST, _FIRST_TOKENS // request.length))
-    return [range(first), range(first, most)]
+    return [range(first), range(first, most)] if first < most else [range(most)]
 
 
 def with_method(model: Model, config: Config, method: str, length: int) -> nn.Module:
@@ -257,14 +259,26 @@ def score(
         marks = len(plain.prefix)
     model = with_method(plain, config, request.extend, request.length) if request.extend else plain
     test = HeldOut(config, task, testing(request.seed), request.length - marks)
-    found = Tally()
-    for examples in rounds(config, request):
-        found += test.measure(model, examples, progress)
-        if found.collapsed and task.report_metrics[0] == EXACT_MATCH.key:
-            break
+    first, *rest = rounds(config, request)
+    found = test.measure(model, first, progress)
+
+    def fails_at_half_the_length() -> bool:
+        half = replace(request, length=max(request.length // 2, config.longest_trained))
+        if half.length < task.min_length:
+            return False
+        if half not in seen:
+            score(plain, config, half, lambda _: progress(len(first)), seen)
+        return seen[half].exact == 0
+
+    if rest:
+        # Errors cluster in some examples, so a low token accuracy alone does not show that none is
+        # right. Many wrong examples do, and shorter ones are cheaper and no harder.
+        failed = found.collapsed and task.report_metrics[0] == EXACT_MATCH.key
+        if not (failed and (len(first) >= _CONVINCING_EXAMPLES or fails_at_half_the_length())):
+            found += test.measure(model, rest[0], progress)
+    seen[request] = found
     details: dict[str, Any] = {}
     if task.fixed_targets and found.finite:
-        seen[request] = found
         details["loss_by_position"] = None if found.bytes else _binned(found)
         if request.length > config.longest_trained and found.examples > 1:
             # Flat does not mean used, so the same targets are scored on a context cut short.

@@ -8,7 +8,9 @@ import torch
 import posx
 from posx.config.identity import ScoreRequest
 from posx.encodings.fire import FIRE
+from posx.study import load_study
 from posx.training import scoring
+from posx.training.cost import example_operations
 from tests.helpers import ROOT, close, tiny, weights, write_config
 
 HALF_TRAINED = {
@@ -180,3 +182,49 @@ def test_fixed_targets_may_start_at_another_position_in_each_batch(monkeypatch):
     assert apart.loss == pytest.approx(together.loss, rel=1e-5)
     close(torch.tensor(apart.loss_by_position), together.loss_by_position)
     assert apart.loss_by_position[-1][0] == 39.5  # the bin of positions 39 and 40
+
+
+class SometimesRight(torch.nn.Module):
+    """Copies about one example in ten, up to a length, and gets all of the others wholly wrong."""
+
+    def __init__(self, reach):
+        super().__init__()
+        self.reach = reach
+        self.unused = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, tokens, positions, last):
+        following = tokens.roll(-1, 1)[:, -last:]
+        right = (tokens[:, :9].sum(1, keepdim=True) % 10 == 0) & (tokens.shape[1] <= self.reach)
+        return torch.nn.functional.one_hot(following * right, 68).float()
+
+
+@pytest.mark.parametrize("length", [1024, 2048, 3001])
+def test_auto_gives_what_the_whole_test_gives_when_one_example_in_ten_is_right(length):
+    (config,) = load_study({}).cells
+
+    def exact_match(examples, seed):
+        request = ScoreRequest(length, examples, seed)
+        return scoring.score(SometimesRight(length), config, request, lambda done: None).exact_match
+
+    unlucky = next(seed for seed in range(99) if not exact_match(max(16, 2**15 // length), seed))
+    assert exact_match("auto", unlucky) == exact_match(2**18 // length, unlucky) > 0.04
+
+
+def test_auto_ends_early_only_past_a_length_at_which_nothing_is_right():
+    (config,) = load_study({}).cells
+    model = SometimesRight(reach=1024)
+    found = [
+        scoring.score(model, config, ScoreRequest(length, "auto", 0), lambda done: None)
+        for length in (2048, 4096)
+    ]
+    assert [(one.examples, one.exact_match) for one in found] == [(128, 0), (16, 0)]
+
+
+def test_coupled_is_costed_as_linear_only_with_its_band():
+    def growth(band):
+        (config,) = load_study({"encoding": {"name": "coupled", "band": band}}).cells
+        short, long = (example_operations(config, config.plain_request(n)) for n in (2**15, 2**16))
+        return long / short
+
+    assert growth(band=True) == pytest.approx(2, rel=0.05)
+    assert growth(band=False) == pytest.approx(4, rel=0.05)
