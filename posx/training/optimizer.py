@@ -36,14 +36,15 @@ def orthogonalize(x: Tensor) -> Tensor:
 
 
 def muon_step(
-    weights: Tensor, momentum: Tensor, gradients: Tensor, lr: Tensor, decay: Tensor
+    weights: Tensor, momentum: Tensor, gradients: Tensor, lr: Tensor | float, decay: Tensor | float
 ) -> None:
     """In place, on [..., rows, columns]. `lr` and `decay` broadcast to that."""
     rows, columns = weights.shape[-2:]
     momentum.lerp_(gradients, 1 - MOMENTUM)
     update = orthogonalize(gradients.lerp_(momentum, MOMENTUM).reshape(-1, rows, columns))
     weights.mul_(1 - decay)
-    weights.addcmul_(update.reshape(weights.shape), -lr * max(1, rows / columns) ** 0.5)
+    step_size = torch.as_tensor(-lr * max(1, rows / columns) ** 0.5)
+    weights.addcmul_(update.reshape(weights.shape), step_size)
 
 
 def clipping_factor(norm: Tensor, clip: float) -> Tensor:
@@ -65,7 +66,7 @@ class MuonGroup:
             [torch.zeros_like(m) if m.grad is None else m.grad for m in self.matrices]
         )
 
-    def step(self, gradients: Tensor, lr: Tensor, weight_decay: float) -> None:
+    def step(self, gradients: Tensor, lr: float, weight_decay: float) -> None:
         muon_step(self.weights, self.momentum, gradients, lr, lr * weight_decay)
 
 
@@ -97,15 +98,17 @@ class Optimizer:
             self.state[f"{shape}.momentum"] = group.momentum
 
     @torch.no_grad()
-    def step(self, lr: Tensor) -> None:
-        """Use up the gradients, at the rate `lr` []. Nothing here waits for the device."""
+    def step(self, lr: float) -> None:
+        """Use up the gradients, at the rate `lr`. Nothing here waits for a GPU."""
         settings = self.settings
         stacked = [group.gradients() for group in self.groups]
         others = {name: p.grad for name, p in self.adamw.items() if p.grad is not None}
         if settings.clip:
             gradients = [*stacked, *others.values()]
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            torch._foreach_mul_(gradients, clipping_factor(norm, settings.clip))
+            factor = clipping_factor(norm, settings.clip)
+            if not factor.is_cpu or factor.item() != 1:
+                torch._foreach_mul_(gradients, factor)
         for group, gradient in zip(self.groups, stacked, strict=True):
             group.step(gradient, lr * settings.muon_ratio, settings.weight_decay)
         decayed = {k: g for k, g in others.items() if k in self.matrices}
@@ -114,7 +117,7 @@ class Optimizer:
         for p in self.parameters:
             p.grad = None
 
-    def _step_adamw(self, gradients: dict[str, Tensor], lr: Tensor, weight_decay: float) -> None:
+    def _step_adamw(self, gradients: dict[str, Tensor], lr: float, weight_decay: float) -> None:
         if not gradients:
             return
         parameters: list[Tensor] = [self.adamw[name] for name in gradients]

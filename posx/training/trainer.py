@@ -11,7 +11,6 @@ from torch import Tensor
 from posx import devices
 from posx.config.run_config import Config
 from posx.config.sections import TrainSettings
-from posx.encodings.waves import widest_float
 from posx.errors import Diverged
 from posx.model.build import load_parent, new_model, seeded
 from posx.store.records import CurvePoint, ValidationPoint
@@ -25,6 +24,7 @@ STOP_CHECK_EVERY = 25  # steps; not a setting, since it decides the weights
 _STOP_CHECK_ROUND = 32
 _CURVE_EXAMPLES = 128
 _CURVE_TOKENS = 2**14
+_TOKENS_AHEAD = 2**15
 
 
 def learning_rate(settings: TrainSettings, step: int) -> float:
@@ -50,6 +50,8 @@ class Trainer:
         self.model = new_model(config).to(device)
         self.stored_model = deepcopy(self.model) if config.train.average else self.model
         self.optimizer = Optimizer(self.model, config.train)
+        self._averages = list(self.stored_model.parameters())
+        self._batches: dict[int, Batch] = {}  # by step
         self.step = 0
         self.seconds = 0.0
         self.curve: list[CurvePoint] = []
@@ -70,9 +72,7 @@ class Trainer:
     def advance(self) -> None:
         """The next step, on its own batch and at its own rate."""
         batch = self.next_batch()
-        rate = torch.tensor(
-            learning_rate(self.config.train, self.step), dtype=widest_float(self.device)
-        )
+        rate = learning_rate(self.config.train, self.step)
         # Seeded for `logit_noise`, and for a plug-in that draws random numbers, as dropout does.
         with seeded("step", self.config.seed, self.step, device=self.device):
             self.loss_sum += self.learn(batch, rate)
@@ -81,9 +81,15 @@ class Trainer:
         self.step += 1
 
     def next_batch(self) -> Batch:
-        return training_batch(self.config, self.task, self.step).to(self.device)
+        """Small batches are made many at a time, while the code for that is in the CPU's cache."""
+        if self.step not in self._batches:
+            train = self.config.train
+            ahead = min(_TOKENS_AHEAD // (train.batch_size * train.length), train.steps - self.step)
+            steps = range(self.step, self.step + max(1, ahead))
+            self._batches = {step: training_batch(self.config, self.task, step) for step in steps}
+        return self._batches.pop(self.step).to(self.device)
 
-    def learn(self, batch: Batch, rate: Tensor) -> Tensor:
+    def learn(self, batch: Batch, rate: float) -> Tensor:
         """Update the weights, and return the loss. Nothing here makes the host wait for a GPU."""
         loss = self.loss_on(batch)
         loss.backward()
@@ -99,10 +105,13 @@ class Trainer:
 
     @torch.no_grad()
     def _update_average(self) -> None:
-        means = list(self.stored_model.parameters())
-        weights = list(self.model.parameters())
-        torch._foreach_lerp_(means, weights, averaging_rate(self.config.train, self.step))  # type: ignore[arg-type]
-        for kept, current in zip(self.stored_model.buffers(), self.model.buffers(), strict=True):
+        rate = averaging_rate(self.config.train, self.step)
+        torch._foreach_lerp_(self._averages, self.optimizer.parameters, rate)  # type: ignore[arg-type]
+        # Only an encoding has buffers, and walking the whole model would take 1% of a step.
+        buffers = zip(
+            self.stored_model.encoding.buffers(), self.model.encoding.buffers(), strict=True
+        )
+        for kept, current in buffers:
             kept.copy_(current)
 
     def log_and_validate(self, progress: Progress) -> None:

@@ -166,7 +166,7 @@ def test_muon_matches_a_loop_over_singular_values():
         for a, b, c in _NEWTON_SCHULZ:
             s = a * s + b * s**3 + c * s**5
         expected = (1 - 0.01 * 0.1) * expected - 0.01 * 2**0.5 * (u * s) @ vh
-        trainer.optimizer.step(torch.tensor(0.01))
+        trainer.optimizer.step(0.01)
     close(matrix, expected)
 
 
@@ -183,7 +183,7 @@ def test_adamw_matches_torchs():
         for mine, other in zip(ours.model.parameters(), model.parameters(), strict=True):
             other.grad = torch.randn_like(other)
             mine.grad = other.grad.clone()
-        ours.optimizer.step(torch.tensor(0.01))
+        ours.optimizer.step(0.01)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         theirs.step()
     for mine, other in zip(ours.model.parameters(), model.parameters(), strict=True):
