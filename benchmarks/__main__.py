@@ -34,6 +34,9 @@ parser.add_argument(
 )
 parser.add_argument("--keep", metavar="DIR", help="keep the trained runs here")
 parser.add_argument("--against", metavar="COMMIT", help="also time this commit's sweeps")
+parser.add_argument(
+    "--set", nargs="+", default=[], metavar="KEY=VALUE", help="for the sweeps, such as seed=0"
+)
 arguments = parser.parse_args()
 device = devices.choose_device(arguments.device)
 cores = min(2, devices.usable_cores())
@@ -46,7 +49,7 @@ print(
 )
 for preset in ("sweep", "demo"):
     if preset in arguments.only:
-        sweeps.run(device, f"{preset}.yaml", folder, arguments.against)
+        sweeps.run(device, f"{preset}.yaml", folder, arguments.against, arguments.set)
 if "step" in arguments.only:
     # One thread is how posx trains a model of this size.
     for threads in sorted({1, cores} if device.type == "cpu" else {1}):
