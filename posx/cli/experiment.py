@@ -145,7 +145,11 @@ def sweep(
     threads: flags.Threads = None,
     stack: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="Runs to train as one model. Default: by device and size."),
+        Option(
+            min=1,
+            metavar="N",
+            help="Runs to train as one model. Default: all that fit on a GPU, and 1 on a CPU.",
+        ),
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only list each run's state, and estimate time and memory.")

@@ -22,7 +22,12 @@ TrustCode = Annotated[
 ]
 Threads = Annotated[
     int | None,
-    Option(min=1, max=1024, metavar="N", help="CPU threads for a run. Default: by model size."),
+    Option(
+        min=1,
+        max=1024,
+        metavar="N",
+        help="CPU threads for a run. Default: 1 to train, all free cores to score.",
+    ),
 ]
 TablesOnly = Annotated[
     bool,

@@ -14,7 +14,6 @@ from posx.jobs.pool import Pool
 from posx.jobs.progress import Event, Listener
 from posx.jobs.signals import StopFlag, stop_on_signals
 from posx.jobs.slots import Resources, Slot, describe_slots, make_slots
-from posx.training.cost import default_threads
 
 Place = Literal["here", "workers"] | SlurmSettings  # "here" is this process
 Failures = dict[str, str]  # the reason, by each run's name
@@ -85,13 +84,11 @@ def _in_this_process(
     jobs: list[Job], resources: Resources, listener: Listener, stop: StopFlag
 ) -> Failures:
     device = devices.choose_device(resources.device)
-    cores = devices.usable_cores()
+    executor = Executor(device, resources.threads, listener, stop)
     failures = {}
     for job in jobs:
-        threads = cores if job.score_only else default_threads(job.config, cores)
         if preflight.remaining(job).trains and not job.config.pretrained:
             listener(Event("note", job.name, f"training on {device}"))
-        executor = Executor(device, resources.threads or threads, listener, stop)
         try:
             executor.when_free(partial(executor.complete, job))
         except Exception as error:

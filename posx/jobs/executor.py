@@ -32,7 +32,7 @@ _Result = TypeVar("_Result")
 @dataclass(frozen=True)
 class Executor:
     device: torch.device
-    threads: int
+    threads: int | None  # what the user asked for
     listener: Listener
     stop: StopFlag
 
@@ -107,14 +107,17 @@ class Executor:
 
     def _train(self, claims: list[Claim]) -> None:
         config = claims[0].job.config
+        # Threads change the rounding, so by default the weights must not depend on the cores.
+        threads = self.threads or 1
         if card := config.pretrained:
-            claims[0].adopt(card, training.provenance_of(config, self.device, self.threads))
+            claims[0].adopt(card, training.provenance_of(config, self.device, threads))
             return
         check_unchanged(config, config.longest_trained)
-        runs = [
-            TrainingRun(claim, self.device, self.threads, self.listener, self.stop, len(claims))
-            for claim in claims
-        ]
+        with devices.using_threads(threads):  # a plug-in may compute its initial weights
+            runs = [
+                TrainingRun(claim, self.device, threads, self.listener, self.stop, len(claims))
+                for claim in claims
+            ]
         with devices.using_threads(runs[0].provenance.threads):
             training.train_runs(runs, self.stop)
 
@@ -139,7 +142,7 @@ class Executor:
             self.listener(Event("scoring", job.name, text, before + examples * each, sum(costs)))
 
         seen: dict[ScoreRequest, Tally] = {}
-        with devices.using_threads(self.threads):
+        with devices.using_threads(self.threads or devices.usable_threads()):
             for index, request in enumerate(missing):
                 self.stop.check()
                 each = example_operations(job.config, request)

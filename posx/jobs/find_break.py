@@ -51,7 +51,7 @@ def find_breaks(
     breaks = []
     failures = {}
     with stop_on_signals() as stop:
-        executor = Executor(device, resources.threads or devices.usable_cores(), listener, stop)
+        executor = Executor(device, resources.threads, listener, stop)
         for job in jobs:
             limit = job.config.eval.lengths[-1] if is_capped else None
             try:

@@ -16,17 +16,10 @@ from posx.jobs import plan
 from posx.jobs.plan import Job
 from posx.jobs.progress import Event, Listener
 from posx.jobs.signals import StopFlag
-from posx.jobs.slots import (
-    CPU_STACK_BYTES,
-    STACKS_PER_CPU_WORKER,
-    Slot,
-    fit_in_memory,
-    fitting_on_gpu,
-    share_of_gpu,
-)
+from posx.jobs.slots import Slot, fit_in_memory, fitting_on_gpu, share_of_gpu
 from posx.jobs.state import record_loss, reopen
 from posx.jobs.worker import GRACE_SECONDS, Inbox, Message, Worker
-from posx.training.cost import default_threads, peak_bytes
+from posx.training.cost import peak_bytes
 
 _POLL_SECONDS = 0.1
 _BUSY_RETRY_SECONDS = 0.5
@@ -62,8 +55,7 @@ class Pool:
             count = f"{len(slots)} of the {len(self.slots)} workers"
             self._note_once("memory", f"There is memory for only {count}; --workers overrides this")
         self.workers = [Worker(slot) for slot in slots]
-        stacks = len(self._gpus()) or STACKS_PER_CPU_WORKER * len(slots)
-        size = slots[0].stack or math.ceil(len(jobs) / stacks)
+        size = slots[0].stack or math.ceil(len(jobs) / len(self._gpus()))
         self.waiting = deque(plan.group_stacks(jobs, size))
         try:
             while self.waiting or any(worker.jobs for worker in self.workers):
@@ -107,13 +99,11 @@ class Pool:
 
     def _begin(self, worker: Worker) -> None:
         slot = worker.slot
-        if not slot.stack:
-            share = CPU_STACK_BYTES
-            if slot.gpu:
-                share = share_of_gpu(self.free_bytes[slot.gpu], len(self._workers_on(slot.gpu)))
+        if slot.gpu and not slot.stack:
+            share = share_of_gpu(self.free_bytes[slot.gpu], len(self._workers_on(slot.gpu)))
             worker.jobs, *rest = plan.cut_to_fit(worker.jobs, share)
             self.waiting.extendleft(reversed(rest))
-        worker.begin(self.threads or default_threads(worker.jobs[0].config, slot.cores))
+        worker.begin(self.threads)
 
     def _receive(self, worker: Worker, message: Message | None) -> None:
         if message is None:

@@ -82,6 +82,8 @@ def check_cost(work: Sequence[Work], device: torch.device, cores: int, listener:
     seconds = sum(one.core_seconds for one in work) / cores
     if device.type == "cpu" and seconds >= _LONG_SECONDS:  # posx has no measured rate for a GPU
         estimate = f"{_duration(seconds)} on {counted(cores, 'core')}"
+        if cores < devices.usable_cores() and any(one.trains for one in work):
+            estimate += ". A large model trains faster with --threads, which changes the rounding"
         listener(Event("note", text=f"By a rough estimate, this will take {estimate}"))
 
 

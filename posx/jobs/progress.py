@@ -97,7 +97,7 @@ class _Log:
             self.advance(event)
 
     def advance(self, event: Event) -> None:
-        if not event.completed:
+        if self.total or not event.completed:  # a sweep has one line for each run, as it ends
             return
         key = (event.run, event.kind)
         now = time.monotonic()

@@ -11,9 +11,6 @@ from posx.errors import InputError, counted
 from posx.training.cost import PROCESS_BYTES
 
 RUNS_PER_GPU = 4  # a tiny model leaves a GPU idle between launches
-# On a CPU a stack only saves overhead, so it pays for a few tiny models: four of the default size.
-CPU_STACK_BYTES = 2**27
-STACKS_PER_CPU_WORKER = 4  # with fewer, cores would stand idle while the last stack ends
 # Rough figures for what using CUDA adds to each worker, on the GPU and on the host.
 _CUDA_CONTEXT_BYTES = 2**29
 _CUDA_HOST_BYTES = 2**30
@@ -22,9 +19,9 @@ _CUDA_HOST_BYTES = 2**30
 @dataclass(frozen=True)
 class Slot:
     device: str
-    cores: int
+    cores: int  # for scoring
     gpu: str | None = None  # the worker's own CUDA_VISIBLE_DEVICES
-    stack: int | None = 1  # the most runs to train as one model; None for as many as fit
+    stack: int | None = 1  # the most runs to train as one model; None for all that fit on the GPU
     optional: bool = False  # the user did not ask for it, so it can go if memory is short
     spare_gpus: tuple[str, ...] = ()  # those with no slot, to turn to if this one is unusable
 
@@ -62,7 +59,8 @@ def make_slots(resources: Resources, runs: int) -> list[Slot]:
     count = min(runs, count_workers(resources, cores, len(gpus)))
     if optional:
         count = min(count, _fitting_on_host(device.type, 0))
-    stack = resources.stack or (1 if device.type == "mps" else None)
+    # A stack rounds differently, so on a CPU the weights would depend on a run's company.
+    stack = resources.stack or (None if gpus else 1)
     slot = Slot(device.type, max(1, cores // count), None, stack, optional, tuple(gpus[count:]))
     return [replace(slot, gpu=gpus[n % len(gpus)]) if gpus else slot for n in range(count)]
 

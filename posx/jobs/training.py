@@ -26,7 +26,7 @@ from posx.training.trainer import VALIDATION_EXAMPLES, Trainer
 _REPORT_SECONDS = 2
 # For the validation accuracy in the progress bar: its examples, and its largest share of the time.
 _ACCURACY_EXAMPLES = 32
-_ACCURACY_SHARE = 0.02
+_ACCURACY_SHARE = 0.005
 
 
 class TrainingRun:
@@ -46,7 +46,8 @@ class TrainingRun:
         self.settings = claim.job.config.train
         # Kept in the checkpoint, and then in the run's record. None stands for unknown.
         self.history: dict[str, Any] = {"cpu_seconds": 0.0, "parent_weights": None}
-        self.trainer, self.provenance = self._resume(device) or self._begin(device, threads, stack)
+        started = self._resume(device, stack) or self._begin(device, threads, stack)
+        self.trainer, self.provenance = started
         self._saved_step = self.trainer.step
         self._next_report = time.monotonic() + _REPORT_SECONDS
         self._next_accuracy = self._next_report
@@ -97,7 +98,7 @@ class TrainingRun:
         self.listener(Event("training", self.name, text, trainer.step, self.settings.steps))
         self._next_report = time.monotonic() + _REPORT_SECONDS
 
-    def _resume(self, device: torch.device) -> tuple[Trainer, Provenance] | None:
+    def _resume(self, device: torch.device, stack: int) -> tuple[Trainer, Provenance] | None:
         """With the threads and precision that the run began with: both change the rounding."""
         folder = self.claim.folder
         began = folder.read_record().provenance
@@ -117,6 +118,9 @@ class TrainingRun:
             return None  # its parent has been trained again since
         self.history = {key: notes[key] for key in self.history}
         self.listener(Event("note", self.name, f"resuming from step {trainer.step}"))
+        if stack > (began.stack or 1):
+            began = began.model_copy(update={"stack": stack})
+            self.claim.begin(began)
         return trainer, began
 
     def _begin(self, device: torch.device, threads: int, stack: int) -> tuple[Trainer, Provenance]:

@@ -39,8 +39,13 @@ SLURM_WARNING = [signal.SIGUSR2] if hasattr(signal, "SIGUSR2") else []
 _START = "import sys; sys.path[:] = sys.argv[1:]; from posx.jobs.worker import main; main()"
 _PACKAGE_PARENT = str(Path(posx.__file__).resolve().parent.parent)
 _KILL_SECONDS = 5
-# Otherwise glibc hands a stack's tensors back after each step, and the next faults them in again.
-_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+# For glibc: keep freed tensors, which the next step would fault in again, and use huge pages.
+_ALLOCATOR = {
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TOP_PAD_": str(2**26),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 Message = dict[str, Any]
 Inbox = queue.Queue[tuple["Worker", Message | None]]  # None when the process has ended
@@ -123,6 +128,7 @@ def main() -> None:
                 if "jobs" in order:
                     _carry_out(order, device, channel)
                 else:
+                    torch.set_num_threads(order["cores"])
                     channel.send(_check(device))
         except Interrupted:
             pass
@@ -143,7 +149,7 @@ class Worker:
 
     def start(self, inbox: Inbox) -> None:
         """Its first message says whether it can use the slot's device."""
-        environment = {**_KEEP_FREED_MEMORY, **os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        environment = {**_ALLOCATOR, **os.environ, "OPENBLAS_NUM_THREADS": "1"}
         if self.slot.gpu is not None:
             environment["CUDA_VISIBLE_DEVICES"] = self.slot.gpu
             # Lengths grow in training, so each new one needs larger blocks than any that is cached.
@@ -158,9 +164,9 @@ class Worker:
             start_new_session=True,  # the terminal's signals go to the sweep, which passes them on
         )
         threading.Thread(target=self._forward, args=(inbox,), daemon=True).start()
-        self._send({})
+        self._send({"cores": min(self.slot.cores, torch.get_num_threads())})
 
-    def begin(self, threads: int) -> None:
+    def begin(self, threads: int | None) -> None:
         self.stacked = len(self.jobs) > 1
         self._send({"jobs": {job.name: job.to_message() for job in self.jobs}, "threads": threads})
 

@@ -13,8 +13,6 @@ from posx.training.scoring import rounds
 
 PROCESS_BYTES = 400_000_000  # Python and torch, before any model
 _OPERATIONS_PER_SECOND = 3e10  # on one CPU core
-# Tokens in a step times width squared. Below this for each thread, more threads gain little.
-_WORK_PER_THREAD = 2**23
 _FLOAT = 4
 _FEW_KEYS = 64
 
@@ -77,14 +75,6 @@ def core_seconds(
     training = (config.train.steps if steps is None else steps) * step_operations(config)
     scoring = sum(scoring_operations(config, request) for request in requests)
     return 1 + (training + scoring) / _OPERATIONS_PER_SECOND
-
-
-def default_threads(config: Config, cores: int) -> int:
-    """One for a tiny model on any machine, so that the number of cores changes no weights."""
-    if config.pretrained:
-        return cores
-    work = config.train.batch_size * config.train.length * config.model.width**2
-    return max(1, min(cores, work // _WORK_PER_THREAD))
 
 
 def peak_bytes(config: Config, requests: Iterable[ScoreRequest]) -> int:

@@ -124,7 +124,7 @@ def test_nohup_survives_a_hangup_and_two_commands_share_the_work(uninterrupted):
     assert [sweep.wait(120) for sweep in both] == [0, 0]
     assert weights("results") == uninterrupted
     log = Path("log").read_text()
-    assert log.count("step 250/250") == 2 and "resuming" not in log and "\x1b" not in log
+    assert "resuming" not in log and "\x1b" not in log
     assert len(Path("results/results.csv").read_text().splitlines()) == 5
 
 
@@ -159,7 +159,7 @@ def test_a_failure_costs_only_its_own_run_and_a_rerun_does_only_that(cli):
     assert snapshot() == before
     reply = cli(*SWEEP, "--workers", 1, "--json", expect=1)
     assert [row["status"] for row in reply.json].count("ok") == 8
-    trained = {line.split()[0] for line in reply.err.splitlines() if "step 6/6" in line}
+    trained = {line.split()[1] for line in reply.err.splitlines() if ": done" in line}
     assert trained == {states[1]["run"], states[3]["run"]}
 
 

@@ -125,18 +125,6 @@ def test_stacks_fit_their_share_of_free_memory(box, monkeypatch):
     assert [len(names) for _, names in box.orders] == [4, 4, 4]
 
 
-@pytest.mark.parametrize(
-    ("runs", "workers", "length", "largest"), [(32, 2, 64, 4), (32, 8, 64, 1), (32, 2, 512, 1)]
-)
-def test_a_cpu_stacks_a_few_tiny_runs_while_every_core_has_work(
-    box, runs, workers, length, largest
-):
-    config = {"recipe": 2, "train": {"length": length}, "grid": {"seed": list(range(runs))}}
-    box.jobs = jobs_in(config)
-    assert box.sweep([], slots=[Slot("cpu", 1, stack=None)] * workers) == {}
-    assert max(len(names) for _, names in box.orders) == largest
-
-
 def test_a_stack_size_from_the_user_is_kept(box):
     box.sweep(["good"], each=1, stack=5, memory=GIB)
     assert [len(names) for _, names in box.orders] == [4, 4, 4]

@@ -5,8 +5,7 @@ import torch
 from posx import devices
 from posx.errors import InputError
 from posx.jobs.slots import Resources, fit_in_memory, make_slots
-from posx.study import load_study
-from posx.training.cost import PROCESS_BYTES, default_threads
+from posx.training.cost import PROCESS_BYTES
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +20,6 @@ def box(monkeypatch):
 def test_workers_share_the_cores():
     assert [slot.cores for slot in make_slots(Resources("cpu"), runs=40)] == [1] * 16
     assert [slot.cores for slot in make_slots(Resources("cpu", threads=8), runs=6)] == [8, 8]
-    small, large = (load_study({"model": {"width": width}}).cells[0] for width in (64, 512))
-    assert (default_threads(small, 64), default_threads(large, 2)) == (1, 2)
 
 
 def test_workers_spread_over_the_visible_gpus():
@@ -39,9 +36,9 @@ def test_a_gpu_with_no_worker_is_a_spare_unless_one_was_named():
     assert make_slots(Resources("cuda:0"), runs=1)[0].spare_gpus == ()
 
 
-def test_a_stack_has_no_fixed_size_unless_asked():
+def test_runs_stack_on_a_gpu_and_on_a_cpu_only_when_asked():
     choices = [Resources(), Resources("cpu"), Resources(stack=1), Resources("cpu", stack=4)]
-    assert [make_slots(resources, runs=6)[0].stack for resources in choices] == [None, None, 1, 4]
+    assert [make_slots(resources, runs=6)[0].stack for resources in choices] == [None, 1, 1, 4]
 
 
 def test_default_workers_fit_in_memory_and_explicit_ones_are_honoured(monkeypatch):

@@ -1,6 +1,7 @@
 """Stacks from the job's side: folders, failures, and resuming."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from posx.jobs.state import locked
 from posx.store.files import Busy
 from posx.store.folders import Results
 from posx.training.stack import Stack
-from tests.helpers import close, interrupt_at, jobs_in, tiny, weights
+from tests.helpers import close, interrupt_at, jobs_in, start, tiny, weights, write_config
 
 GENTLE = {"train.lr": 0.002}  # at a high rate, training amplifies rounding
 
@@ -130,5 +131,57 @@ def test_a_sweep_stacks_when_asked():
     config = tiny(recipe=2, grid={"seed": [0, 1, 2]})
     rows = posx.sweep(config, stack=3, workers=1, device="cpu")
     assert set(rows.status) == {"ok"} and rows.run.nunique() == 3
-    records = [json.loads(path.read_text()) for path in Path("results").glob("runs/*/run.json")]
-    assert [record["provenance"]["stack"] for record in records] == [3] * 3
+    assert [began["stack"] for began in provenance()] == [3] * 3
+
+
+def provenance(out="results"):
+    records = [json.loads(path.read_text()) for path in sorted(Path(out).glob("runs/*/run.json"))]
+    return [record["provenance"] for record in records]
+
+
+def test_a_run_that_joins_a_stack_part_way_says_so(monkeypatch):
+    jobs = jobs_of()
+    for job in jobs:
+        with monkeypatch.context() as patch, pytest.raises(Interrupted):
+            interrupt_at(patch, 4)
+            together([job])
+    together(jobs)
+    assert [began["stack"] for began in provenance()] == [3] * 3
+
+
+def test_on_a_cpu_a_name_has_one_set_of_weights_whatever_trains_it(monkeypatch):
+    """The model is wide enough for threads to change the rounding."""
+    monkeypatch.setattr("posx.devices.usable_cores", lambda: 4)
+    config = tiny(3, model={"width": 128}, grid={"seed": range(8)})
+    config["train"] |= {"batch_size": 32, "length": 40, "start_length": 40}
+    torch.set_num_threads(4)
+    posx.sweep(config, out="swept", device="cpu", workers=1)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        interrupt_at(patch, 1)
+        posx.train(config, {"seed": 1}, device="cpu")
+    torch.set_num_threads(2)
+    posx.train(config, {"seed": 1}, device="cpu")
+    assert len(weights("results").items() & weights("swept").items()) == 1
+    assert {(began["stack"], began["threads"]) for began in provenance("swept")} == {(1, 1)}
+
+
+COUNTS_THREADS = """
+import posx, torch
+
+class Counts(posx.Encoding):
+    def embed(self, x, positions):
+        if x.shape[1] == 41:
+            print("threads", torch.get_num_threads())
+        return x
+"""
+
+
+@pytest.mark.parametrize("command", ["eval", "sweep"])
+def test_scoring_honours_omp_num_threads(command, monkeypatch):
+    Path("counts.py").write_text(COUNTS_THREADS)
+    config = write_config(tiny(encoding="./counts.py"))
+    posx.train(config, device="cpu")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    flags = ["--config", config, "--tables-only"] if command == "sweep" else []
+    assert start(command, *flags, "--lengths", "41", "--device", "cpu").wait(120) == 0
+    assert set(re.findall(r"threads (\d+)", Path("log").read_text())) == {"1"}

@@ -112,12 +112,14 @@ def test_a_run_stops_once_solved_and_resumes_to_the_bit_with_everything_on(cli, 
         assert Path(resumed["run"], name).read_text() == Path(whole["run"], name).read_text()
 
 
-def test_progress_gives_accuracy_and_each_done_line_the_score(cli):
-    err = cli(
-        "sweep", "--config", write_config(EASY), "--set", "train.steps=100", "--tables-only"
-    ).err
+def test_piped_training_shows_its_steps_and_a_piped_sweep_one_line_for_each_run(cli):
+    flags = ("--config", write_config(EASY), "--set", "train.steps=100")
+    err = cli("train", *flags, "--out", "alone").err
     assert re.search(r"step 100/100 loss [\d.]+, validation accuracy [01]\.\d{3}", err)
-    assert re.search(r"\[1/1\] alibi-copy-s0-\w+: done: exact match 1.000 at 6, solved", err)
+    err = cli("sweep", *flags, "--set", "grid.seed=[0,1]", "--workers", 1, "--tables-only").err
+    first, second = [line for line in err.splitlines() if "alibi-copy" in line]
+    assert re.match(r"\[1/2\] alibi-copy-s0-.*: done: exact match 1.000 at 6, solved", first)
+    assert second.startswith("[2/2] alibi-copy-s1-")
 
 
 def test_a_collapsed_run_gets_few_examples_and_a_typed_number_is_honoured():
