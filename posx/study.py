@@ -227,8 +227,7 @@ def _resolve(cell: _Cell, parent: _Parent | None) -> Config:
     with _errors_in(cell.tree):
         if parent:
             config = resolve(init_from.with_parent(cell.settings, parent.config))
-            init_from.check_fit(parent.config, config)
-            config = replace(config, parent_folder=parent.folder)
+            config = replace(init_from.fitted(parent.config, config), parent_folder=parent.folder)
         else:
             config = resolve(cell.settings)
         refuse_misleading(config.encoding, config.sizes)

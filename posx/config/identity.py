@@ -54,6 +54,7 @@ def training_settings(settings: dict[str, Any], code: dict[str, Any]) -> dict[st
     kept["train"] = {key: value for key, value in settings["train"].items() if key not in unhashed}
     if parent := parent_of(settings):
         kept["train"]["init_from"] = parent["run"]
+        kept["train"]["inherited"] = parent.get("inherited")
     kept |= {kind: _without_paths(kept[kind]) for kind in ("encoding", "task")}
     if card := card_of(settings):  # known by its files, not their place
         kept |= {"model": {}, "encoding": {**kept["encoding"], "weights": card["hash"][:12]}}
@@ -66,6 +67,7 @@ def across_seeds(settings: dict[str, Any], code: dict[str, Any]) -> dict[str, An
     """What the seeds of one experiment share. Each may have a parent of its own seed."""
     kept = training_settings(settings, code)
     del kept["seed"]
+    kept["train"].pop("inherited", None)  # which follows from the two encodings
     if parent := parent_of(settings):
         shared = "" if parent["seed"] == settings["seed"] else f" seed {parent['seed']}"
         kept["train"]["init_from"] = f"{parent['encoding']}#{parent['family'][:6]}{shared}"

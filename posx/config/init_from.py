@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import product
 
 import torch
 
@@ -12,7 +11,8 @@ from posx.config.identity import across_seeds, digest, is_named, spell
 from posx.config.run_config import Config
 from posx.config.sections import Parent
 from posx.config.settings import Settings
-from posx.errors import OptionError, warn
+from posx.encodings.base import Encoding
+from posx.errors import OptionError
 
 KEY = "train.init_from"
 _NAMES_A_HASH = re.compile(r"-s\d+-[0-9a-f]+$")
@@ -72,23 +72,30 @@ def is_same(one: Component, other: Component) -> bool:
     return [_source(cls) for cls in ours] == [_source(cls) for cls in theirs]
 
 
+def _is_a_version(one: Component, other: Component) -> bool:
+    """The same encoding, or an edit of its files."""
+    ours, theirs = ([part.name for part in (c, *c.parts)] for c in (one, other))
+    return ours == theirs or is_same(one, other)
+
+
 def _source(cls: type) -> tuple[str, str]:
     return cls.__module__, cls.__name__  # a plug-in's module is named by its hash
 
 
 def with_defaults_of(parent: Component, child: Component) -> Component:
     """Defaults that follow the training length keep the parent's values, so that tables fit."""
-    if not is_same(parent, child):
+    if not _is_a_version(parent, child):
         return child
-    kept = {
-        k: getattr(parent.options, k) for k in parent.derived if getattr(child.options, k) is None
-    }
+    unset = [key for key, value in child.options if value is None]
+    kept = {key: getattr(parent.options, key) for key in unset if key in parent.derived}
     if child.parts:
         kept["parts"] = list(map(with_defaults_of, parent.parts, child.parts))
     return child.with_options(**kept)
 
 
-def check_fit(parent: Config, child: Config) -> None:
+def fitted(parent: Config, child: Config) -> Config:
+    """The child, with a record of what it inherits. Raises OptionError if it can't start there."""
+
     def refuse(key: str, problem: str) -> OptionError:
         return OptionError(key, f"this can't start from {parent.name}, {problem}")
 
@@ -97,29 +104,39 @@ def check_fit(parent: Config, child: Config) -> None:
             raise refuse(f"model.{key}", f"which has model.{key}={spell(value)}")
     if parent.build_task().vocabulary() != child.build_task().vocabulary():
         raise refuse("task", f"whose task, {parent.task.label}, has another vocabulary")
+    if _is_a_version(parent.encoding, child.encoding):
+        if parent.train.extend and not child.train.extend:
+            raise refuse(KEY, f"which was extended; set train.extend: {parent.train.extend}")
+    elif child.train.extend:
+        raise refuse("train.extend", f"whose encoding is {parent.encoding.label}")
     if not is_same(parent.encoding, child.encoding):
-        if child.train.extend:
-            raise refuse("train.extend", f"whose encoding is {parent.encoding.label}")
-        _warn_if_edited(parent, child)
-        return
-    if parent.train.extend and not child.train.extend:
-        raise refuse(KEY, f"which was extended; set train.extend: {parent.train.extend}")
-    with torch.random.fork_rng(devices=[]):
-        old, new = (c.encoding.cls(c.encoding.options, c.sizes) for c in (parent, child))
+        return _with_matching_parameters(parent, child)
     try:
-        new.load_parent_state(old.state_dict())
+        _built(child).load_parent_state(_built(parent).state_dict())
     except RuntimeError as error:
-        raise refuse(
-            "encoding", f"whose {parent.encoding.label} has tables of other sizes"
-        ) from error
+        problem = f"whose {parent.encoding.label} has tables of other sizes"
+        raise refuse("encoding", problem) from error
+    return child
 
 
-def _warn_if_edited(parent: Config, child: Config) -> None:
-    """Another encoding is meant to start afresh, but an edited file looks like the same one."""
-    for old, new in product(*((c.encoding, *c.encoding.parts) for c in (parent, child))):
-        alike = old.name == new.name or old.cls.__name__ == new.cls.__name__
-        if alike and old.plugin and new.plugin and old.plugin.sha256 != new.plugin.sha256:
-            warn(
-                f"{new.plugin.path} is not the code that {parent.name} was trained with, so the "
-                f"encoding's trained parameters are dropped; to keep them, use {old.plugin.path}"
-            )
+def _with_matching_parameters(parent: Config, child: Config) -> Config:
+    """Another built-in encoding starts afresh, but a plug-in may be an edit of the parent's."""
+    members = [part for c in (parent, child) for part in (c.encoding, *c.encoding.parts)]
+    if not any(member.plugin for member in members):
+        return child
+    old = _built(parent).state_dict()
+    new = _built(child)
+    # Buffers and frozen parameters are constants of the code, which the edit may have changed.
+    matching = [
+        key
+        for key, parameter in new.named_parameters()
+        if parameter.requires_grad and key in old and old[key].shape == parameter.shape
+    ]
+    assert child.parent
+    summary = child.parent.model_copy(update={"inherited": matching or None})
+    return replace(child, train=child.train.model_copy(update={"init_from": summary}))
+
+
+def _built(config: Config) -> Encoding:
+    with torch.random.fork_rng(devices=[]):
+        return config.encoding.cls(config.encoding.options, config.sizes)

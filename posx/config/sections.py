@@ -57,6 +57,7 @@ class Parent(Options):
     same_encoding: bool  # as its child, which then takes over the encoding's parameters too
     sized_for: int  # the training length that its encoding was built for
     label: str | None = None  # its own, or "" if it has none
+    inherited: list[str] | None = None  # otherwise, the encoding's parameters that the child takes
 
 
 class TrainSettings(Options):

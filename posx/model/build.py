@@ -8,6 +8,7 @@ from torch import Tensor
 
 from posx.config.components import Component
 from posx.config.resolve import Config
+from posx.config.sections import Parent
 from posx.encodings.base import Encoding, Sizes
 from posx.encodings.plan import layer_plans
 from posx.model.transformer import Transformer
@@ -47,11 +48,12 @@ def new_model(config: Config) -> Transformer:
         return Transformer(config.model, config.build_task().vocab_size, encoding)
 
 
-def load_parent(model: Transformer, weights: dict[str, Tensor], same_encoding: bool) -> None:
-    """Another encoding than the parent's keeps its own initial parameters."""
+def load_parent(model: Transformer, weights: dict[str, Tensor], parent: Parent) -> None:
+    """Any parameter that it does not inherit keeps its initial value."""
     prefix = "encoding."
-    if same_encoding:
+    if parent.same_encoding:
         own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
         model.encoding.load_parent_state(own)
     backbone = {key: value for key, value in weights.items() if not key.startswith(prefix)}
-    model.load_state_dict({**model.state_dict(), **backbone})
+    inherited = {prefix + key: weights[prefix + key] for key in parent.inherited or ()}
+    model.load_state_dict({**model.state_dict(), **backbone, **inherited})

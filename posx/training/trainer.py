@@ -67,7 +67,7 @@ class Trainer:
         """Those of the run that `train.init_from` names. The optimiser starts afresh."""
         assert self.config.parent
         for model in (self.model, self.stored_model):
-            load_parent(model, weights, self.config.parent.same_encoding)
+            load_parent(model, weights, self.config.parent)
 
     def advance(self) -> None:
         """The next step, on its own batch and at its own rate."""

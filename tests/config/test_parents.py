@@ -48,13 +48,17 @@ def test_a_plugin_method_does_not_apply_to_a_child_that_was_extended():
 
 
 @pytest.mark.slow
-def test_fine_tuning_with_an_edited_plugin_says_so_before_training(cli):
+@pytest.mark.parametrize("edit", [" # a comment", "; self.b = torch.nn.Parameter(torch.ones(2))"])
+def test_an_edited_plugin_inherits_the_parameters_that_match(edit):
+    def scale(run):
+        return posx.load_run(run).model.encoding.scale.item()
+
     Path("scaled.py").write_text(SCALED)
-    posx.train(tiny(recipe=2, encoding="scaled.py", label="base"))
-    config = write_config(child_of("base", "scaled.py"))
-    assert "dropped" not in cli("sweep", "--dry-run", "--config", config).err
-    Path("scaled.py").write_text(SCALED + "# a comment\n")
-    assert "parameters are dropped" in cli("sweep", "--dry-run", "--config", config).err
+    parent = posx.train(tiny(20, encoding="scaled.py", label="base")).path[0]
+    Path("scaled.py").write_text(SCALED.replace("ones(()))", f"ones(())){edit}"))
+    child = posx.train(child_of("base", "scaled.py", lr=1e-9)).path[0]
+    assert scale(child) == pytest.approx(scale(parent)) != pytest.approx(1)
+    assert posx.load_run(child).config.name == Path(child).name
 
 
 @pytest.mark.slow
