@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from posx.config.sections import ReportSettings
@@ -20,7 +21,7 @@ from posx.reports.runs import Run, count_lost
 from posx.reports.series import Panel, panels_of
 from posx.reports.sources import read_sources
 from posx.reports.text import file_stem, plain
-from posx.store import files, outputs
+from posx.store import outputs
 from posx.store.folders import Results
 
 FORMATS: dict[str, Callable[[Document], str]] = {
@@ -113,14 +114,15 @@ def write_report(view: View, with_figures: bool) -> Document:
             contents["report.html"], figures = html.render(document)
             contents |= {f"figures/{name}": figure for name, figure in figures.items()}
             replaces.append("figures")
+        if document.look.tensorboard:
+            with _forgiving("tensorboard", view.asked):
+                contents |= {f"tensorboard/{name}": log for name, log in _logs(document.runs)}
+                replaces.append("tensorboard")
         old_rows = _written_rows(folder)
         # results.csv may be the only copy of a score.
         keep = ["results.csv"] if count_lost(old_rows, document.rows) else []
         paths = outputs.write(folder, contents, replaces, bool(old_rows), keep)
-        document.written = list(dict.fromkeys(p if p.parent == folder else p.parent for p in paths))
-        if document.look.tensorboard:
-            with _forgiving("tensorboard", view.asked):
-                document.written.append(_write_logs(document.runs, view.out / "tensorboard"))
+    document.written = list(dict.fromkeys(folder / p.relative_to(folder).parts[0] for p in paths))
     return document
 
 
@@ -194,8 +196,8 @@ def _warn_of_unknown_names(panels: list[Panel], look: ReportSettings) -> None:
                 warn(f"report.{key}: no row is called '{plain(word)}'; {hint}")
 
 
-def _write_logs(runs: list[Run], folder: Path) -> Path:
-    """The curves of each run, for TensorBoard."""
+def _logs(runs: list[Run]) -> Iterator[tuple[Path, bytes]]:
+    """The curves of each run, as a file for TensorBoard."""
     try:
         from tensorboard.summary import Writer
     except ImportError:
@@ -204,16 +206,16 @@ def _write_logs(runs: list[Run], folder: Path) -> Path:
     for run, different in zip(runs, differences, strict=True):
         if not run.folder:
             continue
-        home = folder / file_stem(run.name)
-        with files.writing(folder):
-            for old in home.rglob("events.out.tfevents.*"):
-                old.unlink()
-            writer = Writer(str(home / (different and file_stem(different))))
-        for point in run.folder.read_curve():
-            writer.add_scalar("train/loss", point.loss, point.step)
-            writer.add_scalar("train/lr", point.lr, point.step)
-        for found in run.folder.read_validation():
-            for key in dict.fromkeys([*run.first.metrics.split(), "loss"]):
-                writer.add_scalar(f"{key}/length_{found.length}", getattr(found, key), found.step)
-        writer.close()
-    return folder
+        with TemporaryDirectory() as scratch:
+            writer = Writer(scratch)
+            for point in run.folder.read_curve():
+                writer.add_scalar("train/loss", point.loss, point.step)
+                writer.add_scalar("train/lr", point.lr, point.step)
+            for found in run.folder.read_validation():
+                for key in dict.fromkeys([*run.first.metrics.split(), "loss"]):
+                    tag = f"{key}/length_{found.length}"
+                    writer.add_scalar(tag, getattr(found, key), found.step)
+            writer.close()
+            (log,) = Path(scratch).iterdir()
+            home = Path(file_stem(run.name), different and file_stem(different))
+            yield home / "events.out.tfevents.0.posx", log.read_bytes()

@@ -1,6 +1,7 @@
 """The sentences around the tables, and the set-up that ends a report."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from itertools import groupby
 
@@ -21,14 +22,24 @@ from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
 
 UNSOLVED = "†"
 INTERVAL = "95% confidence interval"
-_MOST_NAMED = 5
+INTRODUCTION = (
+    "Each row of a table is a position encoding, or a model under a test-time method. The rows "
+    "are compared on inputs that are longer than those they were trained on."
+)
+_SCALING = re.compile(r"(linear|ntk|yarn|llama3)(?!.*\bfactor=)(\(.*\))?")  # with no factor
 _IN_LABELS = ("encoding.name", "task", "code", *FINE_TUNING_KEYS)
+
+
+def star(panels: list[Panel]) -> str:
+    if any(panel.origin == "configured for" for panel in panels):
+        return "* is the length that the model was trained at, or that its config gives."
+    return "* is the training length."
 
 
 def marks(panels: list[Panel]) -> list[str]:
     """The least that a reader of these tables needs."""
     members = [series for panel in panels for series in panel.series]
-    lines = ["* is the training length."]
+    lines = [star(panels)]
     if any(series.unsolved_seeds for series in members):
         lines.append(f"{UNSOLVED} flags a row with a seed that did not learn the task.")
     if any(len(series.seeds) > 1 for series in members):
@@ -84,11 +95,27 @@ def legend(panels: list[Panel], baseline: str | None) -> list[str]:
 
 def caveats(panel: Panel) -> list[str]:
     """What goes under every table of these rows, since any of them may be read alone."""
-    data = dict.fromkeys(f"Data: {row.data.rstrip('.')}." for row in panel.rows if row.data)
-    tuned = dict.fromkeys(_fine_tuning(series) for series in panel.series if series.run.parent)
+    lines = [f"Data: {row.data.rstrip('.')}." for row in panel.rows if row.data]
     if any(series.run.card for series in panel.series):
-        data["A pretrained model never trained on the task, and lengths count its tokens."] = None
-    return [*data, *encoding_notes(panel.series), *tuned, *panel.remarks]
+        task = panel.run.stored["task"]
+        lines.append("Lengths count a pretrained model's own tokens.")
+        if panel.run.first.data and "path" in task and task["path"] is None:
+            lines.append("The model has probably seen this text in pretraining.")
+    lines += encoding_notes(panel.series)
+    methods = dict.fromkeys(series.variant.extend or "" for series in panel.series)
+    if following := [method for method in methods if _SCALING.fullmatch(method)]:
+        lines.append(
+            f"{listed(following)}: the factor follows the test length, so this does not show "
+            "what a fixed factor costs on short inputs."
+        )
+    lines += [_fine_tuning(series) for series in panel.series if series.run.parent]
+    return [*dict.fromkeys(lines), *panel.remarks]
+
+
+def listed(names: list[str]) -> str:
+    """`a, b and c`"""
+    comma = "; " if any(", " in name for name in names) else ", "
+    return " and ".join(filter(None, [comma.join(names[:-1]), names[-1]]))
 
 
 def encoding_notes(members: list[Series]) -> list[str]:
@@ -102,16 +129,17 @@ def encoding_notes(members: list[Series]) -> list[str]:
 def _fine_tuning(series: Series) -> str:
     parent = series.run.parent or {}
     own = series.run.training
+    steps = series.cost["steps"] or own["train.steps"]  # either run may have stopped early
     return plain(
-        f"Fine-tuning from {series.name.parent_text()} is {own['train.steps']:,} steps at length "
-        f"{own['train.length']}, after {parent['steps']:,} at length {parent['length']}; "
+        f"Fine-tuning from {series.name.parent_text()} is {steps:,.0f} steps at length "
+        f"{own['train.length']}, after at most {parent['steps']:,} at length {parent['length']}; "
         f"seed {series.run.seed} starts from the run {parent['run']}."
     )
 
 
-def under_table(panel: Panel) -> list[str]:
+def under_table(panel: Panel, brief: bool = False) -> list[str]:
     """What goes under a table of scores."""
-    lines = _test_sizes(panel)
+    lines = _test_sizes(panel, brief)
     if panel.shared_seed:
         lines.append(f"All are from eval.seed={panel.shared_seed}.")
     return lines + caveats(panel)
@@ -174,45 +202,108 @@ def _learned(metric: Metric) -> str:
     return "below the baseline's"
 
 
-def _kept(metric: Metric) -> str:
+def _kept(metric: Metric, start: object = "the training length") -> str:
     if metric.learned_at is None:
-        return f"within {metric.margin} of its value at the training length"
+        return f"within {metric.margin} of its value at {start}"
     return f"at {_learned(metric)}"
 
 
-def overview(panel: Panel) -> str:
-    """One table in a sentence or two."""
+def overview(panel: Panel, baseline: str | None) -> str:
+    """The answer for one task, in its first score."""
     score = panel.metrics[0]
-    members = panel.series
-    text = f"{panel.title}:"
-    if trained := [series for series in members if not series.run.card]:
+    parts = []
+    if trained := [series for series in panel.trainings if not series.run.card]:
         learned = sum(bool(series.solved_seeds) and not series.unsolved_seeds for series in trained)
-        text += f" {learned} of {counted(len(trained), 'row')} solved on every seed."
-    reaches = {series: series.reach(score) or 0 for series in members}
-    if (furthest := max(reaches.values())) <= panel.train_length:
-        return f"{text} None reaches past the training length."
-    leading = [series for series, reach in reaches.items() if reach == furthest]
-    labels = [series.label for series in leading]
-    shown = min(series.reach_text(score) for series in leading)
-    others = f" and {len(labels) - _MOST_NAMED} more" if len(labels) > _MOST_NAMED else ""
-    return f"{text} The furthest reach is {shown}: {'; '.join(labels[:_MOST_NAMED])}{others}."
+        parts.append(f"{learned} of {len(trained)} learned the task on every seed.")
+    parts.append(furthest(panel, score))
+    if not METRICS[score].higher_is_better:
+        parts.append(_lowest_loss(panel, score))
+    parts.append(_against_baseline(panel, score, baseline))
+    return " ".join(filter(None, parts))
 
 
-def _test_sizes(panel: Panel) -> list[str]:
+def furthest(panel: Panel, score: str) -> str:
+    """Which rows reach furthest, and what that means."""
+    metric = METRICS[score]
+    start = panel.train_length
+    reaches = {series: series.reach(score) or 0 for series in panel.series}
+    reach = max(reaches.values())
+    leading = [series for series in panel.series if reaches[series] == reach]
+    kept = _kept(metric, start)
+    if metric.learned_at and any(series.level(score) != metric for series in leading):
+        kept = f"at {metric.learned_at:.0%} or more of its value at {start}"
+    if not any(length > start for series in panel.series for length in series.counted):
+        return f"Reach is how far the mean {metric.title} stays {kept}; no longer test has a score."
+    if reach <= start:
+        return f"No row reaches past {start} tokens, that is, keeps its mean {metric.title} {kept}."
+    who = _named(leading) + (" reaches" if len(leading) == 1 else " reach")
+    if len(panel.series) > 1:
+        who += " furthest"
+    else:
+        who += f" {reach}"
+    extent = f"{reach} tokens"
+    if reach == panel.lengths[-1]:
+        extent += ", the longest test"
+    sentence = f"{who}: the mean {metric.title} stays {kept} up to {extent}."
+    told = {row.note for series in leading for row in series.rows}
+    noted = [series for series in panel.series if series.rows[0].note in told]
+    return " ".join([sentence, *encoding_notes(noted)])
+
+
+def _lowest_loss(panel: Panel, score: str) -> str:
+    """Reach alone would rank a model that is evenly poor with one that is evenly good."""
+    test = panel.tests[0]
+    rivals = {series: series.means(score) for series in panel.series if series.variant.test == test}
+    length = max((n for means in rivals.values() for n in means), default=0)
+    means = {series: own[length] for series, own in rivals.items() if length in own}
+    if not means:
+        return ""
+    lowest = min(means.values())
+    best = _named([series for series, mean in means.items() if mean == lowest])
+    level = panel.chance_line(score).get(length)
+    beside = "" if level is None else f", against {level:.3f} for {panel.chance_name(score)}"
+    return f"Lower is better, and at {length} the lowest mean is {lowest:.3f} ({best}){beside}."
+
+
+def _against_baseline(panel: Panel, score: str, name: str | None) -> str:
+    """At the longest length that tells any row from its baseline, since later all may fail."""
+    pairs = {series: baseline for series, baseline in panel.pairings(name).items() if baseline}
+    for length in reversed(panel.lengths):
+        gaps = {series: series.minus(baseline, score, length) for series, baseline in pairs.items()}
+        parts = []
+        for verdict in ("better", "worse"):
+            if found := [series for series, gap in gaps.items() if gap and gap.verdict == verdict]:
+                parts.append(f"{verdict.capitalize()} than {name} at {length}: {_named(found)}.")
+        if parts:
+            return " ".join(parts)
+    return f"No row is clearly better or worse than {name}." if pairs else ""
+
+
+def _named(members: list[Series]) -> str:
+    return listed([series.label + unsolved_flag(series) for series in members])
+
+
+def unsolved_flag(series: Series) -> str:
+    return f" {UNSOLVED}" if series.unsolved_seeds else ""
+
+
+def _test_sizes(panel: Panel, brief: bool) -> list[str]:
     """Of the scores that the table shows. Neighbouring lengths that agree are named together."""
     sizes: dict[int, list[int]] = defaultdict(list)
     for series in panel.series:
         for length, by_seed in series.counted.items():
             sizes[length] += [row.examples for row in by_seed.values()]
+    if brief and sizes:
+        sizes = {0: [count for counts in sizes.values() for count in counts]}
     spans = {
         length: " to ".join(map(str, sorted({min(counts), max(counts)})))
         for length, counts in sorted(sizes.items())
     }
     parts = [(span, list(lengths)) for span, lengths in groupby(spans, key=spans.__getitem__)]
     if len(parts) < 2:
-        return [f"{span} examples at each length." for span, _ in parts]
-    listed = "; ".join(f"{span} at {', '.join(map(str, lengths))}" for span, lengths in parts)
-    return [f"Examples at each length: {listed}."]
+        return [f"{span} example{'' if span == '1' else 's'} at each length." for span, _ in parts]
+    each = "; ".join(f"{span} at {', '.join(map(str, lengths))}" for span, lengths in parts)
+    return [f"Examples at each length: {each}."]
 
 
 def set_up(panels: list[Panel]) -> dict[str, str]:

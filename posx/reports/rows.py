@@ -5,7 +5,7 @@ import io
 import json
 import re
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -25,9 +25,12 @@ if TYPE_CHECKING:
 # What values of the wrong kind raise, wherever in a stored file they are.
 ODD_VALUES = (ValueError, TypeError, AttributeError, KeyError, RecursionError)
 
-# A spreadsheet runs a cell that starts with one of these, so a quote goes before it.
-_FORMULA_STARTS = ("=", "+", "-", "@", "'")
-_HEADER = re.compile(r'(^|[,;\t])"?task_label"?([,;\t]|\s*$)')
+# A spreadsheet runs a cell that starts with one of these, so a quote goes before it. Some
+# spreadsheets start a cell after each semicolon.
+_BEFORE_FORMULA = re.compile(r"""(^|;)(?=[ "]*[-=+@'])""")
+_ADDED_QUOTE = re.compile(r"(^|;)'")
+_HEADER = re.compile(r'(^|[,;\t])[\s"]*task_label[\s"]*([,;\t]|$)', re.IGNORECASE)
+_FOLDERS = re.compile(r"""(?<![\w.:/\\)])(?:[A-Z]:)?[/\\](?:[^\s/\\'"]+[/\\])+""")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
 
 
@@ -128,6 +131,7 @@ class Row(BaseModel):
             self.examples,
             self.token_accuracy,
             self.exact_match,
+            self.chance,
         )
         return migrate.missed_corrections(stored)
 
@@ -179,15 +183,43 @@ def to_csv(rows: list[Row]) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(Row.model_fields)
     for row in rows:
-        writer.writerow(
-            f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
-            for value in vars(row).values()
-        )
+        values = _published(row).values()
+        writer.writerow(_BEFORE_FORMULA.sub(r"\1'", v) if isinstance(v, str) else v for v in values)
     return text.getvalue()
 
 
 def to_json(rows: list[Row]) -> str:
-    return "[\n" + ",\n".join(row.model_dump_json() for row in rows) + "\n]\n"
+    lines = [json.dumps(_published(row), ensure_ascii=False, separators=(",", ":")) for row in rows]
+    return "[\n" + ",\n".join(lines) + "\n]\n"
+
+
+def _published(row: Row) -> dict[str, Any]:
+    """Without the folders of the user's machine, since people publish these files."""
+    return {
+        **vars(row),
+        "settings": _without_folders(row.settings, row.code),
+        "reason": row.reason and _FOLDERS.sub("", row.reason),
+    }
+
+
+@cache
+def _without_folders(settings: str, code: str) -> str:
+    """A path that is part of the run's name stays, since it may be all that tells two apart."""
+    hashed = json.dumps(named(parsed(settings), parsed(code)) | {"encoding": None, "task": None})
+
+    def shortened(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: shortened(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [shortened(item) for item in value]
+        is_path = isinstance(value, str) and PureWindowsPath(value).root  # it reads both kinds
+        if is_path and json.dumps(value) not in hashed:
+            return PureWindowsPath(value).name
+        return value
+
+    stored = parsed(settings)
+    labels = {key: stored[key] for key in stored.keys() & {"label"}}
+    return json.dumps(shortened(stored) | labels)
 
 
 def to_frame(rows: list[Row]) -> "DataFrame":
@@ -203,14 +235,14 @@ def read_csv(path: Path) -> list[Row]:
     start = next((place for place, line in enumerate(lines) if _HEADER.search(line)), None)
     if start is None:
         raise InputError(f"{path}: not a table of posx's: no line names the column task_label")
-    reader = csv.DictReader(
-        lines[start:], delimiter=max(",;\t", key=lines[start].count), strict=True
-    )
+    reader = csv.reader(lines[start:], delimiter=max(",;\t", key=lines[start].count), strict=True)
     rows = []
     try:
+        header = [name.strip().lower() for name in next(reader)]
         for line in reader:
-            cells = {key: value.removeprefix("'") for key, value in line.items() if key and value}
-            if cells:
+            values = [_ADDED_QUOTE.sub(r"\1", value.strip()) for value in line]
+            if any(values):
+                cells = {key: value for key, value in zip(header, values, strict=False) if value}
                 rows.append(_read_row(cells, f"{path}:{start + reader.line_num}"))
     except csv.Error as error:
         where = f"{path}:{start + reader.line_num}"

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from posx.config.identity import Variant, is_named, spell
@@ -14,6 +15,7 @@ from posx.reports.runs import Run, rows_of
 from posx.reports.series import Panel, Series
 from posx.reports.settings import (
     TASK_KEYS,
+    Settings,
     differing_keys,
     fingerprint,
     flatten,
@@ -32,6 +34,9 @@ _COLUMNS |= {column: column for column in Row.model_fields}
 _PARENT = "train.init_from"
 # An encoding's defaults can follow these sizes, and its own other options.
 _SIZES = ("model.width", "model.heads", "model.layers", "train.length")
+# In nats. Below the first, a loss shows only how sure the model is of its right answers.
+_NEGLIGIBLE_LOSS = 0.05
+_NEGLIGIBLE_GAP = 0.01
 
 
 def of_sweep(runs: list[Run], tests: set[Test]) -> tuple[list[Run], list[str]]:
@@ -65,6 +70,7 @@ def matching(runs: list[Run], conditions: Sequence[str]) -> list[Run]:
     """With only the rows that match each `key=value` or `key=value,value`."""
     labels = {run.name: run.first.label for run in runs}
     keys = [key for run in runs if conditions for key in [*flatten(run.stored), *run.training]]
+    keys += [key for run in runs for part in _parts(run) for key in part]
     known = dict.fromkeys([*_COLUMNS, *map(plain, keys), _PARENT])
     for condition in conditions:
         key, equals, wanted = (part.strip() for part in condition.partition("="))
@@ -109,11 +115,24 @@ def _spellings(run: Run, row: Row, key: str, labels: dict[str, str]) -> list[Any
         label = labels.get(run.parent["run"]) or run.parent.get("label") or run.parent["encoding"]
         return [run.parent["run"], printed, label]
     value = flatten(run.stored).get(key)
+    of_parts = [part[key] for part in _parts(run) if _is_on(part.get(key))]
+    if of_parts:
+        return [value, *of_parts] if _is_on(value) else of_parts
     if key in run.training:
         return [printed] if value is None else [value, printed]
     if value is None and key.startswith(("model.", "train.")) and key != _PARENT:
         return [None, False, "off"]  # a setting that a run lacks is off
-    return [value, "off"] if value is None or value is False else [value]
+    return [value] if _is_on(value) else [value, "off"]
+
+
+def _parts(run: Run) -> list[Settings]:
+    """The options of each part of a mix, which count as the mix's own."""
+    parts = run.stored["encoding"]["parts"] if run.stored["encoding"]["name"] == "mix" else []
+    return [flatten({k: v for k, v in part.items() if k != "name"}, "encoding.") for part in parts]
+
+
+def _is_on(value: Any) -> bool:
+    return value is not None and value is not False
 
 
 def _as_text(value: Any) -> str:
@@ -123,12 +142,12 @@ def _as_text(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Choice:
-    """The value of one setting that an encoding gets on a task."""
+    """The values of one setting that an encoding keeps on a task."""
 
     task: str
     label: str
     key: str
-    chosen: str
+    chosen: list[str]  # the best, and any that can't be told from it
     losses: dict[str, float | None]  # mean validation loss by value; None if a seed diverged
     seeds: list[int]
     train_length: int
@@ -138,7 +157,7 @@ class Choice:
 
 
 def best(panels: list[Panel], key: str) -> tuple[set[Run], list[Choice]]:
-    """Keep, for each encoding and task, the value with the lowest validation loss."""
+    """Keep, for each encoding and task, the values with the lowest validation loss."""
     if is_under(key, [*TASK_KEYS, "train.length"]):
         raise InputError(
             f"--best {key}: this changes the examples, so the validation losses can't be compared; "
@@ -151,9 +170,9 @@ def best(panels: list[Panel], key: str) -> tuple[set[Run], list[Choice]]:
         for rivals in contests(panel.series, key):
             if any(key in series.run.training for series in rivals):
                 choices.append(_choose(panel, rivals, key))
-                rivals = [series for series in rivals if _value(series, key) == choices[-1].chosen]
+                rivals = [series for series in rivals if _value(series, key) in choices[-1].chosen]
             kept.update(run for series in rivals for run in series.runs)
-    if at_edge := [f"{c.label} on {c.task} ({c.chosen})" for c in choices if c.at_edge]:
+    if at_edge := [f"{c.label} on {c.task} ({c.chosen[0]})" for c in choices if c.at_edge]:
         warn(f"the best {key} is at the edge of the grid for {'; '.join(at_edge)}; try beyond it")
     for own in grouped(choices, lambda choice: choice.task):
         if unequal := unequal_search(own):
@@ -241,23 +260,32 @@ def _choose(panel: Panel, rivals: list[Series], key: str) -> Choice:
         )
     means = {v: math.fsum(losses[s] for s in seeds) / len(seeds) for v, losses in finished.items()}
     names = {_value(series, key): series.name for series in rivals}
-    chosen = min(means, key=means.__getitem__, default=next(iter(names)))
-    winner = names[chosen]
+    lowest = min(means, key=means.__getitem__, default=next(iter(names)))
+    chosen = [v for v in means if v == lowest or _is_tied(finished[v], finished[lowest], seeds)]
+    winner = names[lowest]
     varying = differing_keys([series.run.training for series in rivals])
     tried = list(finished)
     return Choice(
         task=panel.task,
         label=replace(winner, keys=tuple(other for other in winner.keys if other != key)).text(),
         key=key,
-        chosen=chosen,
+        chosen=chosen or [lowest],
         losses={value: mean if math.isfinite(mean) else None for value, mean in means.items()},
         seeds=seeds,
         train_length=panel.train_length,
         followers=[plain(other) for other in varying if other != key],
         unfinished=[value for value in names if value not in finished],
         # Nothing lies beyond 0.
-        at_edge=numeric and len(tried) > 1 and chosen in (tried[0], tried[-1]) and chosen != "0",
+        at_edge=numeric and len(tried) > 1 and chosen in (tried[:1], tried[-1:]) and lowest != "0",
     )
+
+
+def _is_tied(losses: dict[int, float], lowest: dict[int, float], seeds: list[int]) -> bool:
+    """Whether it is as good on average, or better on some seed and so perhaps just unlucky."""
+    if any(math.isinf(losses[seed]) for seed in seeds):
+        return False
+    gaps = [max(losses[s], _NEGLIGIBLE_LOSS) - max(lowest[s], _NEGLIGIBLE_LOSS) for s in seeds]
+    return fmean(gaps) <= _NEGLIGIBLE_GAP or min(gaps) < -_NEGLIGIBLE_GAP
 
 
 def _value(series: Series, key: str) -> str:

@@ -19,6 +19,7 @@ from posx.reports.settings import ENCODING_KEYS, fingerprint, grouped, is_number
 from posx.reports.statistics import Difference, Estimate, Z, estimate, reach, t_half_width
 from posx.tasks.metrics import LOSS, METRICS, Metric
 
+SOLVED_SEEDS = "solved seeds"
 _TASK_ORDER = ["copy", "recall"]
 
 
@@ -73,7 +74,9 @@ class Series:
         return f"{len(self.solved_seeds)}/{len(self.solved_seeds) + len(self.unsolved_seeds)}"
 
     def only_solved(self) -> "Series":
-        return replace(self, runs=[run for run in self.runs if run.solved], suffix=", solved seeds")
+        return replace(
+            self, runs=[run for run in self.runs if run.solved], suffix=f", {SOLVED_SEEDS}"
+        )
 
     @cached_property
     def counted(self) -> dict[int, dict[int, Row]]:
@@ -180,6 +183,7 @@ class Panel:
     asked_metrics: list[str]
     shared_seed: int  # an `eval.seed` that all of its series have, and that it says just once
     remarks: list[str] = field(default_factory=list)  # on how its rows were chosen
+    report: list[list[Series]] = field(default_factory=list)  # the series of every panel
 
     @property
     def run(self) -> Run:
@@ -208,9 +212,15 @@ class Panel:
 
     @property
     def title(self) -> str:
-        return (
-            f"{self.task}, {'pretrained' if self.pretrained else 'trained'} at {self.train_length}"
-        )
+        return f"{self.task}, {self.origin} {self.train_length}"
+
+    @property
+    def origin(self) -> str:
+        """A model's config gives a length, which need not be the one that it was trained at."""
+        for card in (series.run.card for series in self.series):
+            if card.get("length") == self.train_length and not card.get("length_given"):
+                return "configured for"
+        return "pretrained at" if self.pretrained else "trained at"
 
     @property
     def pretrained(self) -> bool:
@@ -295,7 +305,10 @@ def panels_of(runs: Sequence[Run], look: ReportSettings) -> list[Panel]:
         panels.append(
             Panel(labels[first].task, first.train_length, members, look.metrics, shared_seed)
         )
-    return sorted(panels, key=_panel_order)
+    panels.sort(key=_panel_order)
+    for panel in panels:
+        panel.report = [other.series for other in panels]
+    return panels
 
 
 def _by_variant(runs: list[Run], label: Label, shared_seed: int) -> list[Series]:

@@ -108,8 +108,8 @@ def _rows(
         else:
             outcome = {**_why_missing(status, reason), "examples": request.most_examples}
         asked = {**variant_columns(request.variant), "length": request.length}
-        # An extension of learned positions replaces the untrained rows that their note is about.
-        if not (request.extend and shared["encoding"] == "learned"):
+        # These methods replace the untrained rows that the note on learned positions is about.
+        if shared["encoding"] != "learned" or request.extend not in ("clamp", "interpolate"):
             asked["note"] = record.note or None
         rows.append(checked_row({**outcome, **shared, **asked}))
     return rows

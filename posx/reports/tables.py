@@ -6,7 +6,7 @@ from typing import Any
 
 from posx.config.identity import PLAIN
 from posx.reports import notes
-from posx.reports.notes import INTERVAL, UNSOLVED
+from posx.reports.notes import INTERVAL, UNSOLVED, unsolved_flag
 from posx.reports.rows import Row
 from posx.reports.selection import Choice
 from posx.reports.series import Panel, Series
@@ -17,6 +17,8 @@ from posx.tasks.metrics import EXACT_MATCH, METRICS, Metric
 
 NOTHING = "-"
 OPERATIONS = "Operations (ops) are those of training, estimated from the model's sizes."
+MARKS = {"disagree": "~", "fewer": "°", "better": "+", "worse": "-"}
+DISAGREEMENT = 0.2  # between two seeds' shares; a loss has its own margin
 _WORST_LOSS = math.log(256)  # for shading: a guess at a byte
 _SAME_SIZE = 1.01  # the ratio of parameters within which a table does not show them
 _COSTS = {
@@ -37,6 +39,7 @@ class Cell:
     learned: bool = False
     advice: str = ""  # a second remark
     is_difference: bool = False
+    marks: str = ""  # the remarks in a character each, for a table with one line for each row
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Table:
     rows: list[list[Cell]]
     notes: list[str] = field(default_factory=list)
     trailing: int = 0  # how many last columns sum the row up, and are not lengths
+    key: list[str] = field(default_factory=list)  # the labels that its rows show only in part
 
     def split(self, lengths: int) -> list["Table"]:
         """Tables of at most this many length columns each. The last has the trailing columns."""
@@ -108,13 +112,30 @@ def _abbreviated(count: float | None) -> str:
     return f"{count / 1000**thousands:.3g}{' kMGTPE'[thousands]}".strip()
 
 
-def unsolved_flag(series: Series) -> str:
-    return f" {UNSOLVED}" if series.unsolved_seeds else ""
-
-
-def score_table(panel: Panel, score: str, baseline: str | None = None) -> Table:
-    """With a baseline, an entry that clearly differs from it says so."""
+def score_table(panel: Panel, score: str) -> Table:
     sizes = size_columns(panel)
+    table = _means(panel, score, sizes)
+    table.notes.extend(notes.under_table(panel))
+    if "ops" in sizes:
+        table.notes.append(OPERATIONS)
+    return table
+
+
+def brief_table(panel: Panel, score: str, baseline: str | None) -> Table:
+    """Without cost, and with marks for the verdicts against any baseline."""
+    table = _means(panel, score, {}, baseline)
+    table.notes.extend(notes.under_table(panel, brief=True))
+    if size_columns(panel):
+        counts = [count for series in panel.series if (count := series.cost["parameters"])]
+        ends = dict.fromkeys(map(_abbreviated, (min(counts), max(counts))))
+        table.notes.append(f"The models have {' to '.join(ends)} parameters.")
+    table.notes.extend(_pairing_notes(panel.pairings(baseline), baseline))
+    return table
+
+
+def _means(
+    panel: Panel, score: str, sizes: dict[str, dict[Series, str]], baseline: str | None = None
+) -> Table:
     pairs = panel.pairings(baseline)
     rows = []
     for series in panel.series:
@@ -126,13 +147,7 @@ def score_table(panel: Panel, score: str, baseline: str | None = None) -> Table:
     for levels in chance_rows(panel, score):
         rows.append(levels + [Cell("") for _ in trailing])
     header = ["encoding", *length_headers(panel), *trailing]
-    remarks = notes.under_table(panel)
-    if "ops" in sizes:
-        remarks.append(OPERATIONS)
-    if pairs:
-        remarks.append(f'"better" or "worse" than {baseline} is said only where the seeds tell.')
-        remarks += _pairing_notes(pairs, baseline)
-    return Table(f"{panel.title}: {METRICS[score].title}", header, rows, remarks, len(trailing))
+    return Table(f"{panel.title}: {METRICS[score].title}", header, rows, [], len(trailing))
 
 
 def size_columns(panel: Panel) -> dict[str, dict[Series, str]]:
@@ -226,8 +241,6 @@ def _cost_text(series: Series, key: str) -> str:
     value = series.cost[key]
     if not value or key == "operations":
         return _abbreviated(value)
-    if key == "steps" and series.run.parent and series.run.parent["steps"]:
-        return f"{value:,.0f} after {series.run.parent['steps']:,}"
     return f"{value:,.1f}" if key.endswith("seconds") else f"{value:,.0f}"
 
 
@@ -244,11 +257,13 @@ def choice_table(choices: list[Choice], panels: list[Panel]) -> Table:
         task = choice.task
         if several_lengths:
             task += f", trained at {choice.train_length}"
-        chosen = Cell(choice.chosen, remark="edge" if choice.at_edge else "")
+        chosen = Cell(" or ".join(choice.chosen), remark="edge" if choice.at_edge else "")
         seeds = Cell(", ".join(map(str, choice.seeds)) or NOTHING)
         rows.append([Cell(f"{task}: {choice.label}"), chosen, Cell("; ".join(losses)), seeds])
         if choice.followers:
             remarks.append(f"For {choice.label}, {', '.join(choice.followers)} changes with {key}.")
+    if any(len(choice.chosen) > 1 for choice in choices):
+        remarks.append("Values that the losses can't tell apart all stay.")
     if any(choice.at_edge for choice in choices):
         remarks.append('"edge": the lowest or highest value tried, so a better may lie beyond it.')
     remarks += notes.encoding_notes([series for panel in panels for series in panel.series])
@@ -306,17 +321,22 @@ def _score_row(
                 _seed_cell(next((r for r in series.rows if r.length == length), None), metric)
             )
             continue
-        count = len(series.scores(score, length))
-        fewer = f"n={count}" if count < len(series.runs) else ""
+        scores = series.scores(score, length).values()
+        fewer = f"n={len(scores)}" if len(scores) < len(series.runs) else ""
         context = series.use_of_context(length) if metric.learned_at is None else None
         gap = series.minus(baseline, score, length) if baseline else None
+        marks = {
+            "disagree": max(scores) - min(scores) > (metric.margin or DISAGREEMENT),
+            "fewer": bool(fewer),
+            gap.verdict if gap else CANT_TELL: True,
+        }
         cell = Cell(
             number(found.mean, metric),
             found.interval,
             remark=", ".join(filter(None, [context, fewer])),
             shade=_shade(found.mean, metric),
             learned=level.holds(found.mean),
-            advice=gap.verdict if gap and gap.verdict != CANT_TELL else "",
+            marks="".join(mark for key, mark in MARKS.items() if marks.get(key)),
         )
         cells.append(cell)
     if not panel.pretrained:

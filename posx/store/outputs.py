@@ -34,7 +34,7 @@ def write(
     """Write files by their paths within the folder, and return where they went.
 
     `replaces` names subfolders in which posx's other files are out of date. `has_report` says
-    that posx has written here before, which matters if there is no record of it. The old
+    that results.csv holds rows of posx, which matters if there is no record of it. The old
     versions of the files in `keep` are backed up, even if they are posx's.
     """
     record = _read_record(folder, has_report)
@@ -48,8 +48,8 @@ def write(
         if path.exists() and present != _hash(fresh[path]) and not is_posxs:
             displaced.append(path)
     _back_up(folder, displaced)
-    replaced = [folder / name for name in replaces]
-    for path in [path for path in record if path not in fresh and path.parent in replaced]:
+    stale = [p for p in record if p not in fresh and p.relative_to(folder).parts[0] in replaces]
+    for path in stale:
         if _hash_of(path) == record.pop(path):
             with files.writing(path):
                 path.unlink()
@@ -68,9 +68,14 @@ def _read_record(folder: Path, has_report: bool) -> dict[Path, str]:
         stored = files.read_json(folder / _RECORD)
     except FileError:
         stored = None
-    if not isinstance(stored, dict):
-        stored = dict.fromkeys(_COMMON_NAMES if has_report else (), "unknown")
-    return {folder / name: known for name, known in stored.items() if not Path(name).anchor}
+    record = {}
+    for name, known in stored.items() if isinstance(stored, dict) else ():
+        path = Path(name)
+        if path.parts and not path.anchor and ".." not in path.parts:
+            record[folder / path] = known
+    if has_report and own_path(folder, "results.csv") not in record:
+        record |= {own_path(folder, name): "unknown" for name in _COMMON_NAMES}
+    return record
 
 
 def _destination(folder: Path, name: str, record: Mapping[Path, str]) -> Path:

@@ -170,6 +170,23 @@ def test_all_commands_agree_after_a_score_that_is_not_finite(cli, extend):
     assert not cli("rm", "--failed", "--yes", "--json").json
 
 
+@pytest.mark.parametrize(
+    ("condition", "gone"),
+    [
+        ("window=8", ["mix"]),
+        ("window=off", ["rope"]),
+        ("base=10000", ["mix", "rope"]),
+        ("clip=3", ["mix"]),
+    ],
+)
+def test_the_options_of_a_mixs_parts_count(condition, gone):
+    parts = [{"name": "rope", "window": 8, "layers": [0]}, {"name": "shaw", "clip": 3}]
+    grid = {"encoding": ["rope", {"name": "mix", "parts": parts}]}
+    for config in load_study(tiny(grid=grid)).cells:
+        store(config, "learned")
+    assert [name.split("-")[0] for name in posx.remove(where=f"encoding.{condition}")] == gone
+
+
 def test_rm_of_a_parent_names_its_children_before_it_asks(cli):
     parent, child = (store(config, "learned").path.name for config in load_study(family()).cells)
     assert f"{parent} is the parent of {child}" in cli("rm", parent, expect=2).err

@@ -4,10 +4,13 @@ import json
 import warnings
 from pathlib import Path
 
+from rich.console import Console
+
 import posx
 from posx.config.identity import PLAIN, digest
 from posx.errors import PosxWarning
 from posx.reports.document import Document
+from posx.reports.render import terminal
 from posx.reports.rows import Row, variant_columns
 from posx.reports.runs import Run, merge, rows_of
 from posx.reports.statistics import Difference
@@ -69,6 +72,22 @@ def edited(row, sections, **columns):
     """With these parts of its settings replaced."""
     settings = json.dumps({**json.loads(row.settings), **sections})
     return row.model_copy(update={"settings": settings, **columns})
+
+
+def seeds(scores, overrides=(), count=3, **columns):
+    first = made_up_rows(scores, overrides, **columns)
+    return [
+        edited(row, {"seed": seed}, seed=seed, run=row.run.replace("-s0-", f"-s{seed}-"))
+        for seed in range(count)
+        for row in first
+    ]
+
+
+def printed(document, width=200, **options):
+    console = Console(width=width)
+    with console.capture() as captured:
+        terminal.show(document, console, **options)
+    return captured.get()
 
 
 def fine_tuned(rows, parents, length, extend=None):

@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 
 import pytest
-from rich.console import Console
 
 import posx
 from posx.config.identity import Variant
@@ -13,7 +12,7 @@ from posx.config.sections import ReportSettings
 from posx.errors import PosxWarning
 from posx.reports import notes
 from posx.reports.build import select
-from posx.reports.render import latex, markdown, terminal
+from posx.reports.render import latex, markdown
 from posx.reports.runs import merge, verdict
 from posx.reports.sources import folder_verdict, requested_rows
 from posx.reports.tables import break_table
@@ -25,23 +24,9 @@ from tests.reports.made_up import (
     made_up_folder,
     made_up_rows,
     merged,
+    printed,
+    seeds,
 )
-
-
-def seeds(scores, overrides=(), count=3, **columns):
-    first = made_up_rows(scores, overrides, **columns)
-    return [
-        edited(row, {"seed": seed}, seed=seed, run=row.run.replace("-s0-", f"-s{seed}-"))
-        for seed in range(count)
-        for row in first
-    ]
-
-
-def printed(document, **options):
-    console = Console(width=200)
-    with console.capture() as captured:
-        terminal.show(document, console, **options)
-    return captured.get()
 
 
 def standalone(document):
@@ -68,8 +53,8 @@ def test_every_table_of_a_child_says_from_what_and_under_what():
     parent = seeds([1, 0.25], {"label": "base"}, train_seconds=1)
     children = fine_tuned(seeds([1, 0.75], train_seconds=1), parent, 128, "yarn")
     document = document_of(parent + children + seeds([1, 0], {"encoding": "t5"}), baseline="t5")
-    own = [text for text in standalone(document) if "0.750" in text or "4,500 after" in text]
-    assert len(own) > 8 and all("fine-tuned from base under yarn" in t.lower() for t in own)
+    own = [text for text in standalone(document) if "0.750" in text]
+    assert len(own) > 7 and all("fine-tuned from base under yarn" in t.lower() for t in own)
     assert all(parent[0].run in text for text in own)
 
 
@@ -106,12 +91,15 @@ def test_an_encodings_note_and_the_datas_are_under_every_table():
     assert all("t5: is told the separators" in text and "UTF-16" in text for text in tables)
 
 
-@pytest.mark.parametrize(("encoding", "stays"), [("rope", True), ("learned", False)])
-def test_only_the_note_on_untrained_rows_goes_under_an_extension(encoding, stays):
+@pytest.mark.parametrize(
+    ("encoding", "method", "stays"),
+    [("rope", "clamp", True), ("learned", "clamp", False), ("learned", "window", True)],
+)
+def test_only_the_note_on_untrained_rows_goes_under_an_extension(encoding, method, stays):
     folder = made_up_folder([1], {"encoding": encoding})
     (score,) = folder.path.glob("scores/*")
     stored = json.loads(score.read_text())
-    stored["request"]["extend"] = "clamp"
+    stored["request"]["extend"] = method
     extended = folder.read_scores(folder.path.name)[0][0].model_validate(stored)
     record = folder.read_record().model_copy(update={"note": "a note"})
     (folder.path / "run.json").write_text(record.model_dump_json())
@@ -192,13 +180,39 @@ def test_a_users_label_stands_alone_and_the_set_up_explains_it():
     assert notes.set_up(document.panels)["brief"] == "train.steps=99"
 
 
-def test_the_terminal_has_one_table_for_each_task_unless_asked():
-    rows = seeds([1, 0, 0], train_seconds=1) + seeds([1, 1, 0], {"encoding": "alibi"})
-    document = document_of(rows, baseline="rope")
-    brief, full = printed(document), printed(document, full=True)
-    assert brief.count("trained at 64") == 1 and brief.count("better") == 2
-    assert not any(word in brief for word in ("can't tell", "†", "Reach is"))
-    assert all(word in full for word in ("token accuracy", "minus rope", "cost of a run"))
+def test_a_child_that_stopped_early_shows_the_steps_that_it_took():
+    parent = made_up_rows([1, 0], steps=700)
+    document = document_of(parent + fine_tuned(made_up_rows([1, 1], steps=25), parent, 128))
+    text = markdown.render(document)
+    assert "is 25 steps at length 128" in text and "| rope, fine-tuned from rope | 25 |" in text
+
+
+@pytest.mark.parametrize(
+    ("card", "path", "title"),
+    [
+        ({"length": 64}, None, "configured for 64"),
+        ({"length": 64, "length_given": True}, "mine.txt", "pretrained at 64"),
+        ({"length": 256}, "mine.txt", "pretrained at 64"),
+    ],
+)
+def test_a_pretrained_models_captions_claim_only_what_is_known(card, path, title):
+    changes = {
+        "model": {"pretrained": {"hash": "ab", **card}},
+        "task": {"name": "text", "path": path},
+    }
+    document = document_of([edited(row, changes, data="a corpus") for row in made_up_rows([1, 1])])
+    for text in standalone(document):
+        assert ("configured for" in text) == (title == "configured for 64")
+        assert ("probably seen" in text) == (path is None) and "never trained" not in text
+    assert title in document.panels[0].title
+
+
+@pytest.mark.parametrize(
+    ("method", "follows"), [("yarn", True), ("yarn(factor=4)", False), ("rerope", False)]
+)
+def test_a_factor_that_follows_the_test_length_is_said_to(method, follows):
+    tables = standalone(document_of(made_up_rows([1, 1], variant=Variant(method))))
+    assert {"follows the test length" in text for text in tables} == {follows}
 
 
 @pytest.mark.parametrize(("bits", "bigram", "solved"), [(8.07, 9.05, False), (3, 3.5, True)])

@@ -68,3 +68,20 @@ def test_losses_on_other_examples_are_not_compared(cli, add_run, key):
     for value in (32, 64):
         add_run([1], {key: value}, validation_loss=1)
     assert "can't be compared" in cli("report", "--best", key, expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "kept"),
+    [
+        ([0.0001], [0.0004], 2),
+        ([1.4], [1.405], 2),
+        ([0.3, 0.5], [0.45, 0.4], 2),
+        ([1.4], [1.45], 1),
+        ([0.0002, 0.0002], [0.0001, 3], 1),
+    ],
+)
+def test_values_that_the_losses_cannot_tell_apart_all_stay(add_run, first, second, kept):
+    for lr, losses in ((0.01, first), (0.02, second)):
+        for seed, loss in enumerate(losses):
+            add_run([1, lr], {"train.lr": lr, "seed": seed}, validation_loss=loss)
+    assert sorted(cells(best="train.lr")["mean"]) == [0.01, 0.02][:kept]

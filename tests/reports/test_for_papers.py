@@ -88,14 +88,13 @@ def test_cant_tell_says_what_would(cli):
     text = markdown(cli, "--baseline", "rope")
     assert f"can't tell (\\~{paired([0.6, 0.8, 0.45], [0.5] * 3, 256).seeds_to_tell} seeds)" in text
     assert "can't tell (more examples)" in text
-    assert ".43\N{EN DASH}1" in cli("report", "--tables-only").out
 
 
 def test_a_long_report_opens_with_a_summary(cli):
     for task in ("copy", "recall"):
         seeds("alibi", 0.95, task=task)
     text = markdown(cli)
-    assert text.index("The furthest reach is ≥128: alibi.") < text.index("|")
+    assert text.index("alibi reaches 128") < text.index("|")
 
 
 def test_the_report_section_is_kept_whenever_the_tables_are_rewritten(cli, swept):

@@ -9,10 +9,19 @@ from markdown_it import MarkdownIt
 
 from posx.errors import InputError
 from posx.reports.render import latex
-from posx.reports.rows import read_csv, to_csv
-from tests.reports.made_up import made_up_rows
+from posx.reports.rows import read_csv, to_csv, to_json
+from tests.reports.made_up import edited, made_up_rows, markdown, training_of
 
-LABELS = ["[red]x[/]", "a|b *c* _d_", "=1+1", "'q", "None", "<script>x</script>", r"\x{&%$#^~ éβ$"]
+LABELS = [
+    "[red]x[/]",
+    "a|b *c* _d_",
+    "=1+1",
+    "a;=3+3;'b",
+    "'q",
+    "None",
+    "<script>x</script>",
+    r"\x{&%$#^~ éβ$",
+]
 
 
 @pytest.fixture
@@ -24,15 +33,15 @@ def labelled(add_run):
 def test_labels_stay_text(cli, labelled, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     printed = cli("report").out
-    markdown = MarkdownIt().enable("table").render(Path("results/report.md").read_text())
+    rendered = MarkdownIt().enable("table").render(Path("results/report.md").read_text())
     page = Path("results/report.html").read_text()
     for label in LABELS:
         assert label in printed
-        assert f"<td>{html.escape(label, quote=False)}</td>" in markdown
+        assert f"<td>{html.escape(label, quote=False)}</td>" in rendered
         assert label in map(html.unescape, re.findall(r'<th scope="row">([^<]*)</th>', page))
     assert {row["label"] for row in cli("report", "--json", "--tables-only").json} == set(LABELS)
     with Path("results/results.csv").open(newline="") as file:
-        assert not any(value.startswith("=") for row in csv.reader(file) for value in row)
+        assert not any(re.search("(^|;)=", value) for row in csv.reader(file) for value in row)
 
 
 @pytest.mark.needs("pdflatex")
@@ -77,3 +86,44 @@ def test_a_csv_without_the_header_is_refused():
     Path("a.csv").write_text("name,score\n")
     with pytest.raises(InputError, match="no line names the column"):
         read_csv(Path("a.csv"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text.replace("task_label", "Task_Label").replace("run,", " RUN ,", 1),
+        lambda text: text.replace("\n", "\n   \n"),
+        lambda text: text.replace(",copy,", ",copy ,", 1),
+    ],
+    ids=["header", "spaces", "cell"],
+)
+def test_a_csv_that_was_typed_in_gives_the_same_rows(change):
+    rows = made_up_rows([1, 0.5])
+    Path("a.csv").write_text(change(to_csv(rows)))
+    assert read_csv(Path("a.csv")) == rows
+
+
+@pytest.mark.parametrize("home", ["/home/me/", "C:\\Users\\me\\"])
+def test_files_for_publishing_name_no_folder_of_the_users(home):
+    changes = {
+        "encoding": {"name": f"{home}mine.py"},
+        "task": {"name": "text", "path": [f"{home}a.txt"]},
+        "model": {"pretrained": {"name": f"{home}model", "hash": "ab"}},
+    }
+    columns = {"code": '{"task.data": "cd"}', "reason": f"can't read {home}a.txt"}
+    rows = [edited(row, changes, **columns) for row in made_up_rows([None])]
+    assert not re.search(r"\bme\b", to_csv(rows) + to_json(rows))
+    Path("a.csv").write_text(to_csv(rows))
+    (again,) = read_csv(Path("a.csv"))
+    assert training_of(again) == training_of(rows[0]) and again.reason == "can't read a.txt"
+
+
+@pytest.mark.parametrize("name", ["# t", "- t", "1. t", "+ t"])
+def test_a_tasks_name_starts_no_heading_or_list(cli, add_run, name):
+    add_run([1], {"task": "recall"})
+    add_run([1], task_label=name)
+    assert f"<li>{name}, trained at 64:" in MarkdownIt().render(markdown(cli))
+
+
+def test_latex_opens_and_closes_its_quotes():
+    assert latex.escape('"a"') == r"{\textquotedblleft}a{\textquotedblright}"

@@ -144,6 +144,7 @@ def test_a_folder_with_no_record_keeps_its_paths_and_loses_nothing(cli):
     shutil.copytree(ROOT / "tests/data/release-0.1.0/record", "results")
     Path("results/report.html").write_text("old")
     before = {path: content for path, content in snapshot("results").items() if content}
+    outputs.write(Path("results"), {"show/rope.png": "as `posx show` writes it"})
     report(cli)
     cli("report")
     assert not list(Path().rglob("posx-*"))

@@ -200,7 +200,7 @@ def test_series_are_told_apart_and_chosen_with_all_none_and_only(visit):
 
 
 @pytest.mark.needs("pdftotext")
-def test_every_task_and_column_is_printed(visit):
+def test_every_task_and_column_is_printed_and_folded_tables_stay_folded(visit):
     rows = [
         row
         for index, task in enumerate(("copy", "recall"))
@@ -210,11 +210,18 @@ def test_every_task_and_column_is_printed(visit):
             {"task": task, "seed": seed, "label": "a_long_name" * 4},
         )
     ]
-    visit(html.page(document_of(rows))).pdf(path="report.pdf", format="A4")
-    printed = subprocess.check_output(["pdftotext", "report.pdf", "-"], text=True)
-    for row in rows:  # under each of the two scores
-        assert printed.count(f"{row.exact_match:.3f}") >= 2
-        assert row.seed or printed.count(f"{row.exact_match + 0.001:.3f}") >= 2
+    page = visit(html.page(document_of(rows)))
+
+    def printed():
+        page.pdf(path="report.pdf", format="A4")
+        return subprocess.check_output(["pdftotext", "report.pdf", "-"], text=True)
+
+    text = printed()
+    for row in rows:  # the mean, under each of the two scores
+        assert row.seed or text.count(f"{row.exact_match + 0.001:.3f}") >= 2
+    assert "of each seed" not in text
+    seen(page, "summary").first.click()
+    assert "exact match of each seed" in printed()
 
 
 def test_a_phone_has_readable_labels_and_keeps_the_row_names(visit):
@@ -306,3 +313,96 @@ def test_a_report_with_little_in_it_opens(visit, scores):
     page = visit(html.page(document_of(rows)))
     assert ("diverged" in page.inner_text("body")) == (None in scores)
     assert marks(page, "rope").count() == (scores == [1])
+
+
+def several(tasks=("copy", "recall", "reverse"), count=30):
+    """Long tables, in which each task has other rows."""
+    rows = []
+    for place, task in enumerate(tasks):
+        for n in range(place, count):
+            rows += made_up_rows([1, 1, n / 40], {"task": task, "encoding.base": 2 + n})
+    return html.page(document_of(rows))
+
+
+def settled(page):
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    return page.evaluate("scrollY")
+
+
+def test_back_returns_to_the_readers_place_and_another_task_starts_at_its_results(visit):
+    page = visit(several(), PHONE)
+    link = page.get_by_role("link", name="reverse")
+    link.scroll_into_view_if_needed()
+    place = settled(page)
+    link.click()
+    expect(seen(page, "figure h2")).to_be_in_viewport()
+    assert settled(page) > place > 0
+    page.go_back()
+    page.wait_for_function(f"scrollY === {place}")
+    page.evaluate("scrollTo(0, document.body.scrollHeight / 2 + 1500)")
+    page.select_option("#task", label="recall, trained at 64")
+    expect(seen(page, "figure h2")).to_be_in_viewport()
+
+
+@SIZES
+def test_the_lengths_stay_in_sight_above_a_long_table(visit, size):
+    page = visit(several(["copy"]), size)
+    table = seen(page, "table").first
+    table.locator("tbody tr").nth(20).evaluate("row => row.scrollIntoView({block: 'center'})")
+    page.mouse.wheel(0, 250)
+    page.wait_for_function("document.querySelector('table').getBoundingClientRect().top < 0")
+    settled(page)
+    on_top = "([x, y]) => document.elementFromPoint(x, y).innerText"
+    assert page.evaluate(on_top, centre(table.locator("thead th").nth(1))) == "64*"
+
+
+def test_the_summary_says_what_is_compared_and_names_every_winner_with_its_note(visit):
+    rows = made_up_rows([1, 1], {"encoding": "coupled"}, note="is told the separators")
+    for n in range(9):
+        rows += made_up_rows([1, 1], {"encoding.base": 2 + n})
+    page = visit(html.page(document_of(rows)))
+    summary = page.inner_text("#summary")
+    assert all(row.label in summary for row in rows) and "more." not in summary
+    assert "stays at 0.9 or more up to 128" in summary and "coupled: is told" in summary
+    assert "position encoding" in page.inner_text("h1 + p")
+
+
+def test_up_and_down_keep_the_length(visit):
+    rows = made_up_rows([1, 0.2, 0.1]) + made_up_rows([1, 0.6, 0.3], {"encoding": "t5"})[1:]
+    page = visit(html.page(document_of(rows)))
+    to_chart(page)
+    point_at(page, marks(page, "rope at 128"))
+    for key, read in [
+        ("Up", "t5 at 128"),
+        ("Up", "t5 at 128"),
+        ("Right", "t5 at 256"),
+        ("Down", "rope at 256"),
+    ]:
+        seen(page, "figure > svg").press(f"Arrow{key}")
+        assert seen(page, "output").inner_text().startswith(read)
+
+
+def test_the_chosen_series_outlast_a_reload_and_a_change_of_score_or_task(visit):
+    page = visit(several(count=4))
+    page.get_by_role("button", name="only rope(base=4)").click()
+    for change in (
+        page.reload,
+        lambda: page.select_option("#score", "token_accuracy"),
+        lambda: page.get_by_role("link", name="recall").click(),
+    ):
+        change()
+        expect(seen(page, "figure label:has(input:checked)")).to_have_text(["rope(base=4)"])
+        assert seen(page, "figure .series").count() == 1
+
+
+def test_a_row_has_one_colour_in_every_task(visit):
+    entries = (
+        visit(several(count=5))
+        .locator("figure label")
+        .evaluate_all(
+            "all => all.map(label => [label.textContent, label.children[1].style.cssText])"
+        )
+    )
+    assert (
+        len(set(map(tuple, entries))) == len(dict(entries)) == len(set(dict(entries).values())) == 6
+    )

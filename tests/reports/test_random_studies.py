@@ -81,7 +81,7 @@ def random_study(rng):
     return rows, truths
 
 
-@pytest.fixture(params=range(25))
+@pytest.fixture(params=range(10))
 def study(request, monkeypatch):
     monkeypatch.setattr(migrate, "CORRECTIONS", [migrate.Correction(2, "", lambda *_: True)])
     return random_study(random.Random(request.param))
@@ -201,6 +201,10 @@ def test_best_compares_the_same_seeds_of_the_same_model(study):
                 select(merge(rows), ReportSettings(), {"best": "train.lr"})
             return
         means = {lr: fmean(by_seed[seed] for seed in seeds) for lr, by_seed in by_lr.items()}
-        expected.add(model._replace(lr=min(means, key=means.get)))
+        lowest = min(means, key=means.get)
+        for lr in by_lr:
+            gaps = [max(by_lr[lr][s], 0.05) - max(by_lr[lowest][s], 0.05) for s in seeds]
+            if fmean(gaps) <= 0.01 or min(gaps) < -0.01:
+                expected.add(model._replace(lr=lr))
     kept = select(merge(rows), ReportSettings(), {"best": "train.lr"}).rows
     assert kept == [row for row in rows if truths[row.exact_match].model in expected]

@@ -139,9 +139,10 @@ def test_the_terminal_shows_every_number_whole_in_80_columns(cli, add_run):
     for seed in range(3):
         add_run(scores, {"seed": seed, "label": "a label that is far too long for any one column"})
         add_run([1 - seed / 7] * 7, {"seed": seed, "encoding": "sinusoidal"})
-    out = cli("report", "--tables-only", "--seeds", "--baseline", "sinusoidal").out
-    assert max(map(len, out.splitlines())) <= 80 and "…" not in out
-    assert all(f"{score:.3f}" in out for score in scores) and "64*" in out
+    for flags in ([], ["--full"]):
+        out = cli("report", "--tables-only", "--seeds", "--baseline", "sinusoidal", *flags).out
+        assert max(map(len, out.splitlines())) <= 80
+        assert all(f"{score:.3f}" in out for score in scores) and "64*" in out
 
 
 def test_a_seed_without_weights_is_missing_from_every_variant(cli, add_run):

@@ -39,8 +39,7 @@ def score_figure(panels: list[Panel], scores: list[str], intervals: bool = False
     """A plot for each task (across) and score (down), with one legend."""
     figure = Figure((3.6 * len(panels) + 1.6, 2.6 * len(scores) + 0.4), layout="constrained")
     grid = figure.subplots(len(scores), len(panels), squeeze=False, sharey="row")
-    members = [series for panel in panels for series in panel.series]
-    styles = series_styles(members)
+    styles = series_styles(panels[0].report)
     for row, score in zip(grid, scores, strict=True):
         for axes, panel in zip(row, panels, strict=True):
             for series in panel.series:
@@ -59,7 +58,7 @@ def small_multiples(panel: Panel, score: str, intervals: bool) -> Figure:
     down = math.ceil(len(panel.series) / across)
     figure = Figure((1.6 * across + 0.5, 1.35 * down + 0.8), layout="constrained")
     grid = figure.subplots(down, across, squeeze=False, sharex=True, sharey=True).flatten()
-    styles = series_styles(panel.series)
+    styles = series_styles(panel.report)
     others = [s.means(score) for s in panel.series]
     for axes, series in zip(grid, panel.series, strict=False):
         for means in others:

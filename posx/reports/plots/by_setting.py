@@ -33,7 +33,7 @@ def by_task(panels: list[Panel], key: str) -> list[list[Panel]]:
 
 def _title(panel: Panel, key: str) -> str:
     task = panel.run.task if is_under(key, ["task"]) else panel.task
-    return task if key == "train.length" else f"{task}, trained at {panel.train_length}"
+    return task if key == "train.length" else f"{task}, {panel.origin} {panel.train_length}"
 
 
 def setting_figure(panels: list[Panel], key: str, score: str, intervals: bool) -> Figure | None:
@@ -53,7 +53,7 @@ def setting_figure(panels: list[Panel], key: str, score: str, intervals: bool) -
     across = max(1, math.ceil(len(lengths) / down))
     figure = Figure((1.9 * across + 2, 1.9 * down + 0.8), layout="constrained")
     grid = figure.subplots(down, across, squeeze=False, sharey=True).flatten()
-    styles = series_styles(list(lines))
+    styles = series_styles([list(lines)])
 
     def place(series: Series) -> float:
         return series.run.training[key] if numeric else values.index(series.run.training.get(key))

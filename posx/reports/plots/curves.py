@@ -28,7 +28,7 @@ _MOST_PLOTS = 32
 def curve_figure(panel: Panel) -> Figure | None:
     figure = Figure((5.2, 3.1), layout="constrained")
     axes = figure.subplots()
-    styles = series_styles(panel.series)
+    styles = series_styles(panel.report)
     for series, runs in _curves(panel, RunFolder.read_curve):
         style = _curve_style(styles[series.label], runs)
         label = series.name.text(for_paper=True)
@@ -58,7 +58,7 @@ def position_figure(panel: Panel) -> Figure | None:
     metric = panel.run.first.metric if panel.run.first.metric.learned_at is None else LOSS
     figure = Figure((5.2, 3.1), layout="constrained")
     axes = figure.subplots()
-    styles = series_styles(panel.series)
+    styles = series_styles(panel.report)
     last = 1.0
     for series, runs in trainings:
         alike = [points for points in runs if len(points) == max(map(len, runs))]

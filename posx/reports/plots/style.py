@@ -8,16 +8,14 @@ import math
 import os
 import sys
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from posx.encodings import ENCODINGS
 from posx.errors import PosxError
 from posx.reports.series import Series
-from posx.store import files
 
 
 def _start_matplotlib() -> None:
@@ -85,11 +83,6 @@ def export(figure: Figure) -> dict[str, bytes]:
     return contents
 
 
-def save(figure: Figure, stem: Path) -> None:
-    for kind, content in export(figure).items():
-        files.write_atomically(stem.with_name(f"{stem.name}.{kind}"), content)
-
-
 def outline(marker: str, size: float) -> str:
     """A marker as an SVG path, so that the page's charts match the figures."""
     shape = MarkerStyle(marker)
@@ -119,16 +112,25 @@ def spaced_ticks(values: list[Any], least_gap: float, first: Any = None) -> list
     return sorted(kept)
 
 
-def series_styles(members: list[Series]) -> dict[str, Style]:
-    """By label. Rows that must share a colour differ in both marker and dashes."""
-    distinct = list({series.label: series for series in members}.values())
+def series_styles(tables: list[list[Series]]) -> dict[str, Style]:
+    """By label, so that a row looks the same in each table of a report.
+
+    Rows of one table that must share a colour differ in both marker and dashes.
+    """
+    distinct = {series.label: series for members in tables for series in members}
+    neighbours: dict[str, set[str]] = defaultdict(set)
+    for members in tables:
+        labels = {series.label for series in members}
+        for label in labels:
+            neighbours[label] |= labels
+    colours = _colours(distinct, neighbours)
     styles: dict[str, Style] = {}
-    colours = _colours(distinct)
-    for place, series in enumerate(distinct):
-        alike = [other for other in styles.values() if other["color"] == colours[series.label]]
+    for place, (label, series) in enumerate(distinct.items()):
+        beside = (styles[other] for other in neighbours[label] if other in styles)
+        alike = [other for other in beside if other["color"] == colours[label]]
         dashes = [(0, pattern) for pattern in _DASHES]
-        styles[series.label] = {
-            "color": colours[series.label],
+        styles[label] = {
+            "color": colours[label],
             "marker": _rarest(_MARKERS, (other["marker"] for other in alike), place),
             "linestyle": _rarest(
                 dashes, (other["linestyle"] for other in alike), bool(series.variant.extend)
@@ -141,16 +143,20 @@ def series_styles(members: list[Series]) -> dict[str, Style]:
     return styles
 
 
-def _colours(members: list[Series]) -> dict[str, str]:
-    """An encoding keeps its colour in every figure, and none is shared while another is free."""
-    own = [series for series in members if series.stands_out]
-    colours = {series.label: colour for series, colour in zip(own, _OWN_COLOURS, strict=False)}
+def _colours(members: dict[str, Series], neighbours: dict[str, set[str]]) -> dict[str, str]:
+    """An encoding has its usual colour, and a table shares none while another is free."""
+    own = [label for label, series in members.items() if series.stands_out]
+    colours = dict(zip(own, _OWN_COLOURS, strict=False))
+
+    def taken(label: str) -> list[str]:
+        return [colours[other] for other in neighbours[label] if other in colours]
+
     usual = dict(zip(ENCODINGS, COLOURS, strict=False))
-    for series in members:
-        if series.run.encoding in usual and usual[series.run.encoding] not in colours.values():
-            colours.setdefault(series.label, usual[series.run.encoding])
-    for series in members:
-        colours.setdefault(series.label, _rarest(COLOURS, colours.values()))
+    for label, series in members.items():
+        if (colour := usual.get(series.run.encoding)) and colour not in taken(label):
+            colours.setdefault(label, colour)
+    for label in members:
+        colours.setdefault(label, _rarest(COLOURS, taken(label)))
     return colours
 
 

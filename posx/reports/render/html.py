@@ -9,7 +9,6 @@ from typing import Any
 
 import jinja2
 
-from posx.errors import counted
 from posx.reports import notes, tables
 from posx.reports.document import Document
 from posx.reports.plots import style
@@ -17,7 +16,6 @@ from posx.reports.plots.figures import Drawing, draw
 from posx.reports.series import Panel, Series
 from posx.tasks.metrics import METRICS
 
-_MOST_NAMED = 5
 _PIXELS_PER_POINT = 1.6
 _CHANCE = {"colour": "#888", "width": 1.5, "dashes": "2 3", "marker": style.outline("o", 2)}
 
@@ -48,58 +46,11 @@ def page(document: Document, images: Sequence[tuple[Drawing, str]] = ()) -> str:
         tables=tables,
         marks=notes.marks,
         set_up=notes.set_up(document.panels),
-        summary=_summary,
+        introduction=notes.INTRODUCTION,
+        overview=notes.overview,
         caption=_caption,
         chart=_chart,
     )
-
-
-def _summary(panel: Panel, baseline: str | None) -> str:
-    """The answer for one task, in its first score."""
-    score = panel.metrics[0]
-    parts = [notes.overview(panel).removeprefix(f"{panel.title}: ")]
-    if not METRICS[score].higher_is_better:
-        parts.append(_lowest_loss(panel, score))
-    if baseline:
-        parts.append(_against_baseline(panel, score, baseline))
-    return " ".join(filter(None, parts))
-
-
-def _lowest_loss(panel: Panel, score: str) -> str:
-    """Reach alone would rank a model that is evenly poor with one that is evenly good."""
-    rivals = {s: s.means(score) for s in panel.series if s.variant.test == panel.tests[0]}
-    if not (length := max((n for means in rivals.values() for n in means), default=0)):
-        return ""
-    means = {series: own[length] for series, own in rivals.items() if length in own}
-    lowest = min(means.values())
-    best = _named([series for series, mean in means.items() if mean == lowest])
-    level = panel.chance_line(score).get(length)
-    beside = "" if level is None else f", against {level:.3f} for {panel.chance_name(score)}"
-    return (
-        f"Lower is better, and at {length} the lowest mean is "
-        f"{tables.number(lowest, METRICS[score])} ({best}){beside}."
-    )
-
-
-def _against_baseline(panel: Panel, score: str, name: str) -> str:
-    """At the longest length that tells any row from its baseline, since later all may fail."""
-    pairs = [(series, baseline) for series, baseline in panel.pairings(name).items() if baseline]
-    for length in reversed(panel.lengths):
-        gaps = {series: series.minus(baseline, score, length) for series, baseline in pairs}
-        parts = [
-            f"{verdict.capitalize()} than {name} at {length}: {_named(found)}."
-            for verdict in ("better", "worse")
-            if (found := [series for series, gap in gaps.items() if gap and gap.verdict == verdict])
-        ]
-        if parts:
-            return " ".join(parts)
-    return f"No row is clearly better or worse than {name}." if pairs else ""
-
-
-def _named(members: list[Series]) -> str:
-    labels = [series.label + tables.unsolved_flag(series) for series in members]
-    rest = len(labels) - _MOST_NAMED
-    return "; ".join(labels[:_MOST_NAMED]) + (f" and {counted(rest, 'other')}" if rest > 0 else "")
 
 
 def _caption(panel: Panel, intervals: bool) -> str:
@@ -113,7 +64,7 @@ def _caption(panel: Panel, intervals: bool) -> str:
 
 def _chart(panel: Panel, score: str, intervals: bool) -> dict[str, Any]:
     metric = METRICS[score]
-    styles = style.series_styles(panel.series)
+    styles = style.series_styles(panel.report)
 
     def merit(series: Series) -> tuple[bool, float]:
         return series.stands_out, metric.gain(fmean(series.means(score).values() or [0]), 0)
@@ -127,6 +78,7 @@ def _chart(panel: Panel, score: str, intervals: bool) -> dict[str, Any]:
         size = _PIXELS_PER_POINT * (6.5 - 2 * layers[series] / len(layers))
         lines.append(
             {
+                "key": series.label,
                 "label": label,
                 "colour": "var(--ink)" if own["color"] == "black" else own["color"],
                 "width": _PIXELS_PER_POINT * own["linewidth"],
@@ -142,7 +94,7 @@ def _chart(panel: Panel, score: str, intervals: bool) -> dict[str, Any]:
         {"length": length, "mean": level, "text": f"{name} at {length}: {level:.3f}"}
         for length, level in panel.chance_line(score).items()
     ]:
-        lines.append({**_CHANCE, "label": name, "layer": -1, "points": levels})
+        lines.append({**_CHANCE, "key": name, "label": name, "layer": -1, "points": levels})
     low = panel.lengths[0] / 1.2
     high = panel.lengths[-1] * 1.1
     return {

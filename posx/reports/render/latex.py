@@ -27,6 +27,11 @@ _IN_PLAIN_LATEX = re.compile(
     "(?![«»ÐÞðþĄąĐđĘęĮįŉŊŋŲų])[ -~¡-žΑ-ΡΣ-Ωα-ωϑϕϵ‒-—‘’“”†-•…‰′″€⁰⁴-⁾ⁿ₀-₎ℓ™←-↕⇐⇒⇔"  # noqa: RUF001
     "∀∂∃∆-∉∏∑−∗-√∝∞∧-∫∼≈≠≡≤≥≪≫⊂⊃⊆⊇⊕⊗⊙⊤⊥⋅⌈-⌋⟨⟩]"  # noqa: RUF001
 )
+_ORIGINS = {
+    "trained at": "after training at",
+    "pretrained at": "after pretraining at",
+    "configured for": "with a model configured for",
+}
 
 _OPENING = r"""% Compiles alone, or through \input in a paper that loads booktabs and graphicx.
 \makeatletter
@@ -43,7 +48,8 @@ _TABLE_OPENING = "% Written by posx, for \\input. It needs the booktabs and grap
 
 
 def escape(text: str) -> str:
-    return "".join(map(_escape_character, unicodedata.normalize("NFC", " ".join(text.split()))))
+    quoted = re.sub(r'"([^"]*)"', r"“\1”", " ".join(text.split()))
+    return "".join(map(_escape_character, unicodedata.normalize("NFC", quoted)))
 
 
 def render(document: Document) -> str:
@@ -135,8 +141,7 @@ def _paper_tables(
     panel: Panel, baseline: str | None
 ) -> Iterator[tuple[str, str, list[list[str]], list[str]]]:
     """The end of its file's name, its caption, its header and its body."""
-    training = "pretraining" if panel.pretrained else "training"
-    where = escape(f"on {panel.task}, after {training} at length {panel.train_length}")
+    where = escape(f"on {panel.task}, {_ORIGINS[panel.origin]} length {panel.train_length}")
     for score in panel.metrics:
         name = escape(METRICS[score].title.capitalize())
         yield score, f"{name} {where}. {_reading(panel)}", *_scores(panel, score)

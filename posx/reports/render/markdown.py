@@ -16,10 +16,16 @@ def escape(text: str) -> str:
     return _SPECIAL.sub(lambda match: _ENTITIES.get(match[0], f"\\{match[0]}"), one_line)
 
 
+def _paragraph(text: str) -> str:
+    """Its start would otherwise be read as that of a heading or a list."""
+    return re.sub(r"^(\d*)([-#+.)])", r"\1\\\2", escape(text))
+
+
 def render(document: Document) -> str:
     parts = ["# posx results"]
     if len(document.panels) > 1:
-        parts += ["## Summary", _bullets([notes.overview(panel) for panel in document.panels])]
+        answers = [f"{p.title}: {notes.overview(p, document.baseline)}" for p in document.panels]
+        parts += ["## Summary", notes.INTRODUCTION, _bullets(answers)]
         parts.append("## How to read the tables")
     parts.append(escape(" ".join(document.legend)))
     if document.troubles:
@@ -42,7 +48,7 @@ def render_table(table: Table, heading: str) -> str:
         *([_cell(cell) for cell in row] for row in table.rows),
     ]
     grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    below = escape(" ".join(table.notes))
+    below = _paragraph(" ".join(table.notes))
     return "\n\n".join(filter(None, [f"{heading} {escape(table.title)}", grid, below]))
 
 
@@ -52,4 +58,4 @@ def _cell(cell: Cell) -> str:
 
 
 def _bullets(lines: list[str]) -> str:
-    return "\n".join(f"- {escape(line)}" for line in lines)
+    return "\n".join(f"- {_paragraph(line)}" for line in lines)

@@ -8,37 +8,76 @@ function add(parent, tag, attributes = {}, text = "") {
   return element;
 }
 
-// The address alone says which task and score are shown, so Back and reloading can't part them
-// from the menus.
+// The address alone says which task, score and series are shown, so Back and reloading can't part
+// them from the controls.
 
 const [taskMenu, scoreMenu] = all("nav select");
+const nav = document.querySelector("nav");
+const main = document.querySelector("main");
+const address = () => new URLSearchParams(location.hash.slice(1));
 
 function showChosen() {
-  const asked = new URLSearchParams(location.hash.slice(1));
+  const asked = address();
   const choose = (elements, key) => (elements.find(e => e.dataset[key] === asked.get(key)) ?? elements[0]);
   const article = choose(all("article"), "task");
   if (!article) return;
-  const sections = all("section", article), { score } = choose(sections, "score").dataset;
+  const sections = all("section", article);
+  const { score } = choose(sections, "score").dataset;
   scoreMenu.replaceChildren(...sections.map(({ dataset }) => new Option(dataset.name, dataset.score)));
-  [taskMenu.value, scoreMenu.value] = [article.dataset.task, score];
+  taskMenu.value = article.dataset.task;
+  scoreMenu.value = score;
   for (const other of all("article")) other.classList.toggle("unchosen", other !== article);
   for (const part of all("[data-score]")) part.classList.toggle("unchosen", part.dataset.score !== score);
-  document.querySelector("nav").hidden = false;
+  for (const figure of all("figure")) figure.show(asked.getAll("hide"));
+  nav.hidden = false;
   clearReadOut();
+  keepHeadersInSight();
 }
 
-taskMenu.onchange = scoreMenu.onchange = () => {
-  history.replaceState(null, "", "#" + new URLSearchParams({ task: taskMenu.value, score: scoreMenu.value }));
+// Gives a key of the address these values. Only a link makes a place to go Back from.
+function go(key, values, isLink = false) {
+  const asked = address();
+  asked.delete(key);
+  for (const value of values) asked.append(key, value);
+  if (isLink) asked.delete("score");  // the summary is about the first
+  history[isLink ? "pushState" : "replaceState"](null, "", `#${asked}`);
   showChosen();
+}
+
+scoreMenu.onchange = () => go("score", [scoreMenu.value]);
+taskMenu.onchange = () => {
+  const isPastStart = main.getBoundingClientRect().top < 0;
+  go("task", [taskMenu.value]);
+  if (isPastStart) main.scrollIntoView();
 };
-for (const link of all("#summary a")) link.onclick = () => document.querySelector("main").scrollIntoView();
-addEventListener("hashchange", showChosen);
+all("#summary a").forEach((link, index) => link.onclick = event => {
+  if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  go("task", [taskMenu.options[index].value], true);
+  main.scrollIntoView();
+});
+addEventListener("popstate", showChosen);
 addEventListener("pageshow", showChosen);
+
+// A table scrolls sideways in a box of its own, in which a sticky header would ignore the page.
+function keepHeadersInSight() {
+  const top = nav.getBoundingClientRect().bottom;
+  for (const table of all("table")) {
+    const box = table.getBoundingClientRect();
+    const scrolled = Math.min(top - box.top, box.height - table.tHead.offsetHeight);
+    table.tHead.style.setProperty("--scrolled", `${Math.max(0, scrolled)}px`);
+  }
+}
+addEventListener("scroll", keepHeadersInSight);
+addEventListener("resize", keepHeadersInSight);
 
 // The read-out
 
 const readOut = document.querySelector("output");
-const REACH = 24, OVERLAP = 6, GAP = 12;  // pixels
+// In pixels.
+const REACH = 24;
+const OVERLAP = 6;
+const GAP = 12;
 
 function centre(mark) {
   const { e: x, f: y } = mark.getScreenCTM();
@@ -61,7 +100,8 @@ function clearReadOut() {
 function read(mark, marks) {
   clearReadOut();
   if (!mark) return;
-  const at = centre(mark), { clientWidth, clientHeight } = document.documentElement;
+  const at = centre(mark);
+  const { clientWidth, clientHeight } = document.documentElement;
   const lines = [...new Set([mark, ...near(marks, at, OVERLAP)])].map(m => m.getAttribute("aria-label"));
   mark.classList.add("read");
   readOut.hidden = false;
@@ -86,14 +126,17 @@ function makeReadable(chart) {
   chart.onblur = clearReadOut;
   chart.onkeydown = event => {
     if (event.key === "Escape") clearReadOut();
-    const step = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] }[event.key];
+    const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -1, ArrowDown: 1 }[event.key];
     const rows = all(".series", chart).map(marks).filter(row => row.length);
     if (!step || !rows.length || event.altKey || event.metaKey) return;
     event.preventDefault();
-    const current = chart.querySelector(".read"), row = rows.findIndex(own => own.includes(current));
+    const current = chart.querySelector(".read");
     if (!current) return read(rows.at(-1)[0], marks());
-    const next = rows.at((row + step[1]) % rows.length);
-    read(next.at((rows[row].indexOf(current) + step[0]) % next.length), marks());
+    // Left and Right follow a series. Up and Down follow the scores at one length.
+    const column = marks().filter(mark => mark.dataset.length === current.dataset.length);
+    column.sort((a, b) => centre(a).y - centre(b).y);
+    const path = /Up|Down/.test(event.key) ? column : rows.find(row => row.includes(current));
+    read(path[path.indexOf(current) + step] ?? current, marks());
   };
 }
 
@@ -105,10 +148,12 @@ addEventListener("resize", clearReadOut);
 function scoreAxis(data, lines) {
   const values = lines.flatMap(line => line.points.flatMap(p => [p.mean, ...(p.band ?? [])]));
   const [least, most] = data.bounds ?? (values.length ? [Math.min(...values), Math.max(...values)] : [0, 1]);
-  const span = 1.08 * Math.max(most - least, 0.01), bottom = (least + most - span) / 2;
+  const span = 1.08 * Math.max(most - least, 0.01);
+  const bottom = (least + most - span) / 2;
   const unit = 10 ** Math.floor(Math.log10(span / 8));
   const step = unit * [1, 2, 5, 10].find(factor => factor * unit >= span / 8);
-  const first = Math.ceil(bottom / step), last = Math.floor((bottom + span) / step);
+  const first = Math.ceil(bottom / step);
+  const last = Math.floor((bottom + span) / step);
   const ticks = Array.from({ length: last - first + 1 }, (_, n) => +((first + n) * step).toPrecision(10));
   return { ticks, y: value => 100 - 100 * (value - bottom) / span };
 }
@@ -121,7 +166,8 @@ function addMark(parent, line, x, y, attributes = {}) {
 const stroke = line => ({ class: "line", "stroke-width": line.width, "stroke-dasharray": line.dashes });
 
 function draw(chart, data, lines) {
-  const [low, high] = data.lengths, { ticks, y } = scoreAxis(data, lines);
+  const [low, high] = data.lengths;
+  const { ticks, y } = scoreAxis(data, lines);
   const x = length => 100 * Math.log(length / low) / Math.log(high / low);
   chart.replaceChildren();
   add(chart, "rect", { class: "trained", width: `${x(data.trained)}%`, height: "100%" });
@@ -150,41 +196,41 @@ function draw(chart, data, lines) {
     }
     add(stretched, "polyline", { ...stroke(line), points: through(line.points, p => p.mean).join(" ") });
     for (const p of line.points) {
-      addMark(group, line, `${x(p.length)}%`, `${y(p.mean)}%`, { role: "img", "aria-label": p.text });
+      const attributes = { role: "img", "aria-label": p.text, "data-length": p.length };
+      addMark(group, line, `${x(p.length)}%`, `${y(p.mean)}%`, attributes);
     }
   }
 }
 
 for (const figure of all("figure")) {
-  const data = JSON.parse(figure.querySelector("script").textContent), chart = figure.querySelector(".chart");
+  const data = JSON.parse(figure.querySelector("script").textContent);
+  const chart = figure.querySelector(".chart");
+  const keys = data.lines.map(line => line.key);
+  figure.show = hidden => {
+    boxes.forEach((box, index) => box.checked = !hidden.includes(keys[index]));
+    draw(chart, data, data.lines.filter(line => !hidden.includes(line.key)));
+  };
   const show = isShown => {
-    boxes.forEach((box, index) => box.checked = isShown(box, index));
-    clearReadOut();
-    draw(chart, data, data.lines.filter((_, index) => boxes[index].checked));
+    const elsewhere = address().getAll("hide").filter(key => !keys.includes(key));
+    go("hide", [...elsewhere, ...keys.filter((_, index) => !isShown(boxes[index], index))]);
   };
   const boxes = data.lines.map((line, index) => {
-    const item = add(figure.querySelector(".legend"), "li"), label = add(item, "label");
+    const item = add(figure.querySelector(".legend"), "li");
+    const label = add(item, "label");
     const box = add(label, "input", { type: "checkbox", autocomplete: "off" });
     const swatch = add(label, "svg", { class: "swatch", style: `--colour: ${line.colour}` });
     add(swatch, "line", { ...stroke(line), x2: "100%", y1: "50%", y2: "50%" });
     addMark(swatch, line, "50%", "50%");
     label.append(line.label);
     label.onpointerenter = label.onpointerleave = ({ type }) =>
-      line.group.classList.toggle("pointed", type === "pointerenter");
+      line.group?.classList.toggle("pointed", type === "pointerenter");
     box.onchange = () => show(each => each.checked);
     add(item, "button", { "aria-label": `only ${line.label}` }, "only").onclick = () => show((_, n) => n === index);
     return box;
   });
   for (const button of all(".controls button", figure)) button.onclick = () => show(() => button.value === "all");
-  show(() => true);
   makeReadable(chart);
 }
 showChosen();
 
-// Paper has everything, folded or not.
-addEventListener("beforeprint", () => {
-  clearReadOut();
-  const folded = all("details:not([open])");
-  for (const details of folded) details.open = true;
-  addEventListener("afterprint", () => folded.forEach(details => details.open = false), { once: true });
-});
+addEventListener("beforeprint", clearReadOut);
