@@ -59,6 +59,7 @@ def with_parent(child: Settings, parent: Config) -> Settings:
         same_encoding=is_same(parent.encoding, child.encoding),
         sized_for=parent.sizes.train_length,
         label=parent.label or "",
+        corpora={key: text.corpus_options for key, text in parent.texts_trained_on().items()},
     )
     # A trained model needs no easy start.
     growth = child.train.growth_share if "train.growth_share" in child.written else 0

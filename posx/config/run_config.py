@@ -26,6 +26,7 @@ from posx.encodings.positions import longest_input
 from posx.errors import OptionError
 from posx.tasks.base import Task
 from posx.tasks.metrics import METRICS
+from posx.tasks.text import Text
 
 # Ends a path in `eval.task`, and is the hash of the data there: other.txt@1a2b3c4d.
 DATA_TAG = re.compile(r"@[0-9a-f]{8}$")
@@ -138,7 +139,19 @@ class Config:
             paths = [options["path"] for options in self.eval.task if options.get("path")]
             path = {Path(path).name: path for path in paths}.get(given, given)
             overrides = {**overrides, "path": DATA_TAG.sub("", path)}
-        return build_task(self.task, overrides)
+        task = build_task(self.task, overrides)
+        if isinstance(task, Text):
+            task.trained_on = list(self.texts_trained_on().values())
+        return task
+
+    def texts_trained_on(self) -> dict[str, Text]:
+        """The run's own and its ancestors', by the fingerprints that their corpora had."""
+        own = build_task(self.task, {})
+        if self.pretrained or not isinstance(own, Text):
+            return {}
+        earlier = self.parent.corpora if self.parent else {}
+        texts = {key: Text(Text.Options(**options)) for key, options in earlier.items()}
+        return {**texts, str(self.data): own}
 
     def plain_request(self, length: int) -> ScoreRequest:
         return ScoreRequest(length, self.eval.examples, self.eval.seed)

@@ -58,6 +58,8 @@ class Parent(Options):
     sized_for: int  # the training length that its encoding was built for
     label: str | None = None  # its own, or "" if it has none
     inherited: list[str] | None = None  # otherwise, the encoding's parameters that the child takes
+    # Where the text that it and its ancestors trained on is, by each corpus's fingerprint.
+    corpora: dict[str, dict[str, str]] = Field(default_factory=dict)
 
 
 class TrainSettings(Options):

@@ -111,6 +111,8 @@ def _rows(
         # These methods replace the untrained rows that the note on learned positions is about.
         if shared["encoding"] != "learned" or request.extend not in ("clamp", "interpolate"):
             asked["note"] = record.note or None
+        if "path" in request.variant.task or outcome.get("data"):
+            asked["data"] = outcome.get("data")
         rows.append(checked_row({**outcome, **shared, **asked}))
     return rows
 

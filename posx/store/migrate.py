@@ -171,6 +171,12 @@ CORRECTIONS = [
         _had_a_weak_guess,
         chance_only=True,
     ),
+    # Nothing that is stored tells which corpora had no repeats, and were plain UTF-8.
+    Correction(
+        3,
+        "the test may have repeated training text, or read the corpus as raw bytes",
+        lambda stored: stored.task["name"] == "text" and stored.encoding["name"] != "pretrained",
+    ),
 ]
 
 

@@ -33,6 +33,7 @@ class Score(_Record):
     context_gain: float | None = None
     context_gain_error: float | None = None  # its standard error over examples
     loss_by_position: list[tuple[float, float]] | None = None
+    data: str | None = None  # what the task read, if that is not the run's own
 
 
 class Provenance(_Record):

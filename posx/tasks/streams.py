@@ -31,6 +31,8 @@ class Stream:
     """Draws for `count` examples at once. Each method returns [count, columns] fresh values."""
 
     def __init__(self, *name: object, count: int = 1, first: int = 0) -> None:
+        self.name = name
+        self.first = first
         self.count = count
         # Which part of its data a task must draw these examples from.
         self.split = str(name[0]) if name and name[0] in SPLITS else "train"

@@ -1,15 +1,21 @@
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from posx import limits, options
+from posx.errors import InputError
 from posx.tasks.base import Task
-from posx.tasks.corpus import Corpus, open_corpus
+from posx.tasks.corpus import PASSAGE, PASSAGE_STEP, Corpus, open_corpus, passages
 from posx.tasks.streams import Integers, Stream
 
 _CONTINUATION = 64  # bytes
+# Each look at the training text is a pass over it, so one serves many examples.
+_EXAMPLES_AT_ONCE = 256
+_REDRAWS_AT_ONCE = 8
+_BYTES_AT_ONCE = 2**16
+_LEAST_NEW = 0.25  # as a share of the held-out examples
 
 
 class Text(Task):
@@ -22,9 +28,10 @@ class Text(Task):
     class Options(options.Options):
         path: str | None = Field(None, min_length=1)
         scored: int = Field(32, ge=1, le=limits.LENGTH)  # bytes at the end of a held-out example
-        # Files or folders inside `path`. By default, each part is 5% of the bytes.
+        # Files or folders inside `path`. By default, those so named, or else 5% of the bytes.
         validation: str | None = Field(None, min_length=1)
         test: str | None = Field(None, min_length=1)
+        field: str | None = Field(None, min_length=1)  # in JSON Lines or parquet, if not `text`
 
     vocab_size = 256
     min_curriculum_length = 2
@@ -35,14 +42,31 @@ class Text(Task):
         super().__init__(options)
         self.fixed_targets = options.scored
         self.min_length = max(2, options.scored)
+        # The tasks whose training text the model has seen. A config knows of any others.
+        self.trained_on: list[Text] = [self]
+
+    @property
+    def corpus_options(self) -> dict[str, str]:
+        keys = {"path", "validation", "test", "field"}
+        return self.options.model_dump(include=keys, exclude_none=True)
 
     @cached_property
     def corpus(self) -> Corpus:
-        return open_corpus(self.options.path, self.options.validation, self.options.test)
+        return open_corpus(**self.corpus_options)
 
     def ends(self, random: Stream) -> list[int]:
         """The end is drawn, and not the start, so that a longer example only adds context."""
-        return random.integers(len(self.corpus.span(random.split)), 1)[:, 0].tolist()
+        drawn = random.integers(len(self.corpus.span(random.split)), 1)[:, 0].tolist()
+        if random.split == "train" or not self.trained_on:
+            return drawn
+        seen = tuple(task.corpus for task in self.trained_on)
+        ends = []
+        for index in range(random.first, random.first + random.count):
+            group, place = divmod(index, _EXAMPLES_AT_ONCE)
+            ends.append(
+                _new_ends(self.corpus, seen, self.options.scored, random.name, group)[place]
+            )
+        return ends
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         ends = self.ends(random)
@@ -79,3 +103,43 @@ class Text(Task):
         if 32 < token < 127:
             return chr(token)
         return {32: "␣", 10: "\\n"}.get(token, f"\\x{token:02x}")
+
+
+@cache
+def _new_ends(
+    corpus: Corpus, seen: tuple[Corpus, ...], scored: int, name: tuple[object, ...], group: int
+) -> list[int]:
+    """For a group of held-out examples. One that repeats training text is drawn again."""
+    random = Stream(*name, count=_EXAMPLES_AT_ONCE, first=group * _EXAMPLES_AT_ONCE)
+    size = len(corpus.span(random.split))
+    ends = random.integers(size, 1)[:, 0]
+    waiting = np.flatnonzero(_repeats(corpus, random.split, ends, scored, seen))
+    if len(waiting) > (1 - _LEAST_NEW) * len(ends):
+        raise InputError(
+            f"{len(waiting) / len(ends):.0%} of the {random.split} text of {corpus.name} repeats "
+            f"the training text of {' or '.join(other.name for other in seen)}, which leaves too "
+            "little to score; remove the copies, or use other text"
+        )
+    while len(waiting):
+        draws = random.integers(size, _REDRAWS_AT_ONCE)[waiting]
+        repeats = _repeats(corpus, random.split, draws.ravel(), scored, seen).reshape(draws.shape)
+        ends[waiting] = draws[np.arange(len(draws)), repeats.argmin(axis=1)]
+        waiting = waiting[repeats.all(axis=1)]
+    return ends.tolist()
+
+
+def _repeats(
+    corpus: Corpus, split: str, ends: Integers, scored: int, seen: tuple[Corpus, ...]
+) -> NDArray[np.bool_]:
+    """Whether the scored bytes before each end touch a passage that training also has."""
+    # A repeat can reach this far past the start, or the end, of a passage that is looked up.
+    margin = (PASSAGE - 1) + (PASSAGE_STEP - 1)
+    count = min(scored + 2 * margin, len(corpus.span(split)))
+    at_once = max(1, _BYTES_AT_ONCE // count)
+    repeats = []
+    for first in range(0, len(ends), at_once):
+        windows = [corpus.window(split, end + margin, count) for end in ends[first:][:at_once]]
+        wanted = {passage for window in windows for passage in passages(window)}
+        found = {passage for other in seen for passage in other.in_training(wanted)}
+        repeats += [not found.isdisjoint(passages(window)) for window in windows]
+    return np.array(repeats)

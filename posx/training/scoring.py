@@ -289,6 +289,7 @@ def score(
             details |= _context_gain(seen[short], found)
     exact_chance = checked.exact_chance(task, test.length)
     baseline = mean_baseline_loss(task, test.length, found)
+    other_data = config.data and request.task
     broken = f"some logits are NaN or infinite at length {request.length}"
     return Score(
         run=config.name,
@@ -303,6 +304,7 @@ def score(
         revision=score_revision(),
         baseline=task.baseline_name if math.isfinite(found.baseline_loss) else None,
         baseline_loss=baseline,
+        data=config.build_task(request.task).describe_data() if other_data else None,
         **details,
     )
 

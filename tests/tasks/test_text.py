@@ -1,3 +1,4 @@
+import json
 import math
 import shutil
 import tracemalloc
@@ -139,12 +140,15 @@ def test_a_bad_corpus_gets_a_clear_error(cli, name, content, message):
 
 
 @pytest.mark.slow
-def test_a_gigabyte_is_not_held_in_memory():
-    with Path("large").open("wb") as file:
-        file.truncate(10**9)
+@pytest.mark.parametrize("name", ["large.txt", "large.jsonl"])
+def test_100_megabytes_are_not_held_in_memory(name):
+    record = "a" * 9999 + "\n" if name.endswith("txt") else json.dumps({"text": "a" * 9999}) + "\n"
+    with Path(name).open("w") as file:
+        file.writelines(record for _ in range(10_000))
     tracemalloc.start()
-    corpus = open_corpus("large")
-    assert corpus.window("test", 5, 100) == bytes(100) and corpus.bigram_losses[0, 0] < 1e-4
+    corpus = open_corpus(name)
+    assert corpus.size == 10**8 and corpus.window("test", 500, 100) == b"a" * 100
+    assert corpus.bigram_losses[97, 97] < 1e-3 and not corpus.in_training({b"b" * 64})
     assert tracemalloc.get_traced_memory()[1] < 10**7
     tracemalloc.stop()
 
