@@ -19,6 +19,7 @@ from posx.errors import InputError, OptionError, suggest
 from posx.options import parse_number
 from posx.tasks import TASKS
 from posx.tasks.base import Task
+from posx.tasks.needle import Needle
 
 _DEFAULT_MULTIPLES = (1, 2, 4, 8, 16, 32)
 # Test-time methods by their names. A user's has its file, and is named by its stem and hash.
@@ -39,6 +40,8 @@ def with_eval(config: Config, settings: EvalSettings, methods: Methods) -> Confi
             lengths = sorted({trained, *parse_lengths(settings.lengths, trained)})
     for length in lengths or [trained]:
         check_length("eval.lengths", length, task, config.task.name)
+    if isinstance(task, Needle) and settings.examples in range(len(task.options.depths)):
+        raise OptionError("eval.examples", "give at least one needle for each of task.depths")
     if config.pretrained:
         config.pretrained.check_length(lengths[-1], "eval.lengths")
     if lengths[-1] > positions:

@@ -20,6 +20,7 @@ from posx.encodings.rope import RoPE
 from posx.errors import OptionError, suggest, unwarned
 from posx.tasks.base import Task
 from posx.tasks.metrics import BITS_PER_BYTE
+from posx.tasks.needle import Needle
 from posx.tasks.text import Text
 
 _UNSET = Evaluation([], 0, 0, [], [])
@@ -45,6 +46,12 @@ def _own_run(settings: Settings) -> Config:
     train = settings.train
     with under("task"):
         task = build_task(settings.task, {})
+    if isinstance(task, Needle):
+        raise OptionError(
+            "task",
+            "needle is laid out in a pretrained model's own tokens, so only `posx sweep` or "
+            "`posx train` with model.pretrained can make it; a tiny model has recall instead",
+        )
     encoding, sizes = fit_encoding(
         settings.encoding,
         width=model.width,

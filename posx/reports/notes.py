@@ -27,6 +27,7 @@ INTRODUCTION = (
     "are compared on inputs that are longer than those they were trained on."
 )
 _SCALING = re.compile(r"(linear|ntk|yarn|llama3)(?!.*\bfactor=)(\(.*\))?")  # with no factor
+_ENOUGH_NEEDLES = 0.5
 _IN_LABELS = ("encoding.name", "task", "code", *FINE_TUNING_KEYS)
 
 
@@ -101,7 +102,7 @@ def caveats(panel: Panel) -> list[str]:
         lines.append("Lengths count a pretrained model's own tokens.")
         if panel.run.first.data and "path" in task and task["path"] is None:
             lines.append("The model has probably seen this text in pretraining.")
-    lines += encoding_notes(panel.series)
+    lines += encoding_notes(panel.series) + needle_notes(panel)
     methods = dict.fromkeys(series.variant.extend or "" for series in panel.series)
     if following := [method for method in methods if _SCALING.fullmatch(method)]:
         lines.append(
@@ -116,6 +117,21 @@ def listed(names: list[str]) -> str:
     """`a, b and c`"""
     comma = "; " if any(", " in name for name in names) else ", "
     return " and ".join(filter(None, [comma.join(names[:-1]), names[-1]]))
+
+
+def needle_notes(panel: Panel) -> list[str]:
+    """With a flag on each model that misses most needles even at its own length."""
+    if not any(row.by_depth for row in panel.rows):
+        return []
+    lines = ["Exact match is the share of needles found."]
+    for series in panel.series:
+        share = series.means(EXACT_MATCH.key).get(panel.train_length)
+        if not series.variant.extend and share is not None and share < _ENOUGH_NEEDLES:
+            lines.append(
+                f"{series.label} finds only {share:.0%} of them at its own length, so its misses "
+                "at other lengths say little about length."
+            )
+    return lines
 
 
 def encoding_notes(members: list[Series]) -> list[str]:

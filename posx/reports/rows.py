@@ -83,6 +83,7 @@ class Row(BaseModel):
     steps: int | None = None
     cpu_seconds: float | None = None
     operations: float | None = None
+    by_depth: str | None = None  # of needles, as JSON: a depth, those found, and those hidden
 
     @model_validator(mode="before")
     @classmethod
@@ -98,6 +99,12 @@ class Row(BaseModel):
     @property
     def scored_as(self) -> Variant:
         return _variant(self.extension, self.task_options, self.eval_seed)
+
+    @property
+    def needles(self) -> dict[float, tuple[int, int]]:
+        """Those found and those hidden, by depth."""
+        listed = json.loads(self.by_depth or "[]")
+        return {float(depth): (int(found), int(hidden)) for depth, found, hidden in listed}
 
     @property
     def metric(self) -> Metric:
@@ -160,7 +167,7 @@ def checked_row(columns: dict[str, Any]) -> Row:
     row = Row.model_validate(columns)
     _check_json(row.settings, row.code)
     check_metrics(row.metrics.split())
-    _ = row.scored_as
+    _ = row.scored_as, row.needles
     faults = "; ".join(correction.fault for correction in row.corrections)
     return row.model_copy(update={"outdated": faults}) if faults else row
 

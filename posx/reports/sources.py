@@ -129,6 +129,7 @@ def _why_missing(status: Status, reason: str) -> dict[str, Any]:
 
 def _score_columns(score: Score, record: RunRecord) -> dict[str, Any]:
     columns = {**vars(score), "score_revision": score.revision}
+    columns["by_depth"] = score.by_depth and json.dumps(score.by_depth)
     if BITS_PER_BYTE.key in record.metrics:
         columns["bits_per_byte"] = score.loss and score.loss / BITS_PER_BYTE.unit
         columns["baseline_bits"] = score.baseline_loss and score.baseline_loss / BITS_PER_BYTE.unit

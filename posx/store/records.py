@@ -33,6 +33,7 @@ class Score(_Record):
     context_gain: float | None = None
     context_gain_error: float | None = None  # its standard error over examples
     loss_by_position: list[tuple[float, float]] | None = None
+    by_depth: list[tuple[float, int, int]] | None = None  # a depth, needles found, and hidden
     data: str | None = None  # what the task read, if that is not the run's own
 
 

@@ -6,6 +6,7 @@ from posx.tasks.copy import Copy, Reverse
 from posx.tasks.flipflop import FlipFlop
 from posx.tasks.mqar import MQAR
 from posx.tasks.mqmtar import MQMTAR
+from posx.tasks.needle import Needle
 from posx.tasks.parity import Parity
 from posx.tasks.recall import Recall
 from posx.tasks.sort import Sort
@@ -24,4 +25,5 @@ TASKS: dict[str, type[Task]] = {
     "zoology": Zoology,
     "mqmtar": MQMTAR,
     "text": Text,
+    "needle": Needle,
 }

@@ -20,7 +20,7 @@ from posx.model.attention.context import attention_context
 from posx.model.build import seeded
 from posx.model.pretrained.attention import WithEncoding, own_encoding
 from posx.model.pretrained.model import Model, PretrainedModel
-from posx.model.pretrained.tokens import TokenizedText
+from posx.model.pretrained.tokens import TokenizedNeedle, TokenizedText
 from posx.store.migrate import score_revision
 from posx.store.records import Score
 from posx.tasks import checked
@@ -54,12 +54,12 @@ class Tally:
     """Sums over examples, so that tallies add up."""
 
     examples: int = 0
-    exact: int = 0
     tokens: int = 0
     right: int = 0
     total_loss: float = 0.0
     exact_guesses: float = 0.0
     baseline_loss: float = 0.0
+    wholly_right: tuple[bool, ...] = ()  # for each example
     # Only with fixed targets.
     example_losses: tuple[float, ...] = ()
     by_position: Any = 0  # [2, T]: the total loss at each position, and the targets there
@@ -71,6 +71,10 @@ class Tally:
     @property
     def finite(self) -> bool:
         return math.isfinite(self.total_loss)
+
+    @property
+    def exact(self) -> int:
+        return sum(self.wholly_right)
 
     @property
     def token_accuracy(self) -> float:
@@ -116,9 +120,14 @@ def tally(
         if 0 in counts:
             raise PosxError(f"an example has no target in its last {only_last} (fixed_targets)")
         hits = (logits.argmax(-1) == targets).sum(1).tolist()
-        exact = sum(hit == count for hit, count in zip(hits, counts, strict=True))
-        guesses = sum(chance**count for count in counts)
-        total += Tally(len(counts), exact, sum(counts), sum(hits), loss.item(), guesses)
+        total += Tally(
+            examples=len(counts),
+            tokens=sum(counts),
+            right=sum(hits),
+            total_loss=loss.item(),
+            exact_guesses=sum(chance**count for count in counts),
+            wholly_right=tuple(hit == count for hit, count in zip(hits, counts, strict=True)),
+        )
     return total
 
 
@@ -182,7 +191,7 @@ class HeldOut:
 
     def _with_baseline(self, found: Tally, batch: Batch, first: int) -> Tally:
         """Through a tokenizer, every loss is for a byte, so that models can be compared."""
-        if not isinstance(self.task, TokenizedText):
+        if not isinstance(self.task, TokenizedText) or isinstance(self.task, TokenizedNeedle):
             return replace(found, baseline_loss=baseline_loss(self.task, batch))
         spelled = self.task.scored_bytes(Stream(*self.split, count=found.examples, first=first))
         sizes = np.array([len(row) - 1 for row in spelled])
@@ -278,7 +287,9 @@ def score(
             found += test.measure(model, rest[0], progress)
     seen[request] = found
     details: dict[str, Any] = {}
-    if task.fixed_targets and found.finite:
+    if isinstance(task, TokenizedNeedle):
+        details["by_depth"] = task.needle.by_depth(found.wholly_right) if found.finite else None
+    elif task.fixed_targets and found.finite:
         details["loss_by_position"] = None if found.bytes else _binned(found)
         if request.length > config.longest_trained and found.examples > 1:
             # Flat does not mean used, so the same targets are scored on a context cut short.

@@ -10,9 +10,10 @@ from posx.config.pretrained import ModelCard
 from posx.errors import InputError
 from posx.model.attention import context
 from posx.model.pretrained import files
-from posx.model.pretrained.tokens import TokenizedText, symbol_tokens
+from posx.model.pretrained.tokens import TokenizedNeedle, TokenizedText, symbol_tokens
 from posx.model.transformer import Transformer
 from posx.tasks.base import Task
+from posx.tasks.needle import Needle
 from posx.tasks.text import Text
 
 
@@ -29,7 +30,7 @@ class PretrainedModel(nn.Module):
         # It counts towards the length, so that 1x is what the model was trained at.
         self.prefix = [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []
         self.register_buffer("symbols", None)
-        if not isinstance(task, Text):
+        if not isinstance(task, Text | Needle):
             self.symbols = torch.tensor(symbol_tokens(self.tokenizer, task.vocab_size))
             self.network.set_output_embeddings(_head_for(self.network, self.symbols))
         from transformers.modeling_layers import GradientCheckpointingLayer as Layer
@@ -39,6 +40,8 @@ class PretrainedModel(nn.Module):
             layer.register_forward_hook(_report_progress)
 
     def in_its_tokens(self, task: Task) -> Task:
+        if isinstance(task, Needle):
+            return TokenizedNeedle(task, self.tokenizer)
         return TokenizedText(task, self.tokenizer) if isinstance(task, Text) else task
 
     def forward(self, tokens: Tensor, *, positions: None = None, last: int | None = None) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 from posx import limits
 from posx.errors import InputError
 from posx.tasks.base import Task, blank_examples
+from posx.tasks.needle import Needle
 from posx.tasks.streams import Integers, Stream
 from posx.tasks.text import Text
 
@@ -153,3 +154,46 @@ class TokenizedText(Task):
         character_starts = np.append(np.flatnonzero(~continues), len(raw))
         ends = character_starts[[end for _, end in encoded.offsets]]
         return np.array(encoded.ids, np.int64), start + ends
+
+
+class TokenizedNeedle(TokenizedText):
+    """The needle task. Its facts go between the haystack's tokens, and its targets are a code's."""
+
+    def __init__(self, needle: Needle, tokenizer: Any) -> None:
+        super().__init__(needle.haystack, tokenizer)
+        self.needle = needle
+        self.report_metrics = needle.report_metrics
+
+    def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
+        tokens, targets = blank_examples(random.count, length, 0)
+        ends = random.integers(len(self.text.corpus.span("train")), 1)[:, 0].tolist()
+        for row, facts in enumerate(self.needle.facts(random)):
+            sentences = [(depth, self._fact(prompt, code)[0]) for depth, prompt, code in facts]
+            sentence, answer = self._fact(*facts[0][1:])
+            question = sentence[: answer.stop - 1]  # with all of the answer but its last token
+            room = length - len(question) - sum(len(hidden) for _, hidden in sentences)
+            if room < 1:
+                raise InputError(
+                    f"the facts leave no room for text in {length} tokens; lower task.decoys, or "
+                    "raise eval.lengths"
+                )
+            text = self._window("train", ends[row], room)[0].tolist()
+            for depth, hidden in sorted(sentences, reverse=True):  # so that no place shifts
+                place = round(depth * room)
+                text[place:place] = hidden
+            tokens[row] = text + question
+            targets[row, answer.start - answer.stop :] = sentence[answer]
+        return tokens, targets
+
+    def exact_chance(self, length: int) -> float:
+        return self.needle.exact_chance(length)
+
+    def _fact(self, prompt: str, code: int) -> tuple[list[int], slice]:
+        """The sentence's tokens, and those of them that spell the code and the space before it."""
+        stated = f"{prompt} {code}"
+        encoded = self._exact.encode(f"{stated}.\n")
+        first = sum(end <= len(prompt) for _, end in encoded.offsets)
+        answer = slice(first, sum(start < len(stated) for start, _ in encoded.offsets))
+        if str(code) not in self.spell_tokens(encoded.ids[answer]).replace(" ", ""):
+            raise InputError(f"the model's tokenizer can't spell a needle's code, such as {code}")
+        return encoded.ids, answer

@@ -24,6 +24,7 @@ from posx.tasks.metrics import METRICS, Metric
 MOST_LINES = 8
 _MOST_MULTIPLES = 36
 _MOST_NUMBERED_COLUMNS = 12
+_DEPTH_MAPS_ACROSS = 4
 _TALLEST = 300  # inches, past which a PNG can't be made
 
 
@@ -164,6 +165,56 @@ def heat_maps(panels: list[Panel], scores: list[str]) -> Figure:
         figure, panels, [f"{notes.UNSOLVED} A seed did not learn the task." if unsolved else ""]
     )
     return figure
+
+
+def depth_figure(panel: Panel) -> Figure | None:
+    """A heat map of the needles found for each series, or None if the task has none."""
+    found: dict[Series, dict[int, dict[float, tuple[int, int]]]] = {}
+    for series in panel.series:
+        for row in series.rows:
+            if row.state == "ok" and row.needles:
+                found.setdefault(series, {})[row.length] = row.needles
+    if not found:
+        return None
+    across = min(len(found), _DEPTH_MAPS_ACROSS)
+    down = math.ceil(len(found) / across)
+    most_depths = max(len(row.needles) for row in panel.rows)
+    width = across * max(2.2, 0.5 * len(panel.lengths) + 0.7)
+    figure = Figure(
+        (max(4, width + 1), down * (0.25 * most_depths + 1) + 0.6), layout="constrained"
+    )
+    grid = figure.subplots(down, across, squeeze=False).flatten()
+    for axes, (series, by_length) in zip(grid, found.items(), strict=False):
+        image = _draw_depths(axes, by_length, panel.lengths)
+        axes.set_title(fill(series.paper_label, 32), size=9)
+    for axes in grid[len(found) :]:
+        axes.remove()
+    figure.colorbar(image, ax=grid[: len(found)], label="share found", aspect=30)
+    figure.suptitle(fill(panel.title, 60), size=10)
+    add_footnote(figure, [panel], ["Depth 0 is the start of the text."])
+    return figure
+
+
+def _draw_depths(
+    axes: Axes, by_length: dict[int, dict[float, tuple[int, int]]], lengths: list[int]
+) -> Any:
+    depths = sorted({depth for needles in by_length.values() for depth in needles})
+    shares = np.full((len(depths), len(lengths)), math.nan)
+    for length, needles in by_length.items():
+        for depth, (found, hidden) in needles.items():
+            if hidden:
+                row = depths.index(depth)
+                column = lengths.index(length)
+                shares[row, column] = found / hidden
+                colour = "white" if found / hidden > 0.6 else "black"
+                text = f"{found}/{hidden}"
+                axes.text(column, row, text, ha="center", va="center", size=7, color=colour)
+    axes.set_xticks(range(len(lengths)), list(map(str, lengths)), size=8)
+    axes.set_yticks(range(len(depths)), [f"{depth:g}" for depth in depths], size=8)
+    axes.set(xlabel="length", ylabel="depth")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return axes.imshow(shares, cmap="Blues", aspect="auto", vmin=0, vmax=1)
 
 
 def _heat_map_labels(panel: Panel) -> list[str]:

@@ -41,6 +41,8 @@ def _drawings(document: Document) -> Iterator[tuple[str, Drawing]]:
                 yield f"{score}_heat_map", Drawing(by_length.heat_maps([panel], [score]), panel)
             if figure := curves.step_figure(panel, score):
                 yield f"{score}_by_step", Drawing(figure, panel, score, "Scores during training")
+        if figure := by_length.depth_figure(panel):
+            yield "by_depth", Drawing(figure, panel, None, "Needles found, by depth and length")
         if figure := curves.position_figure(panel):
             yield "loss_by_position", Drawing(figure, panel, None, "Loss by position")
         if figure := curves.curve_figure(panel):
