@@ -139,8 +139,9 @@ class Row(BaseModel):
             self.token_accuracy,
             self.exact_match,
             self.chance,
+            self.data,
         )
-        return migrate.missed_corrections(stored)
+        return [fix for fix in migrate.missed_corrections(stored) if not fix.unproven]
 
     @property
     def state(self) -> str:

@@ -291,6 +291,7 @@ def _is_outdated(score: Score, record: RunRecord) -> bool:
         score.token_accuracy,
         score.exact_match,
         score.chance,
+        record.data,
     )
     return bool(migrate.missed_corrections(stored))
 

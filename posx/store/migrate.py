@@ -126,6 +126,7 @@ class StoredScore:
     token_accuracy: float | None
     exact_match: float | None
     chance: float | None = None
+    data: str | None = None  # the run's description of what its task read
 
     @property
     def encoding(self) -> Fields:
@@ -145,6 +146,7 @@ class Correction:
     fault: str
     applies: Callable[[StoredScore], bool]
     chance_only: bool = False  # the model's own scores were right
+    unproven: bool = False  # so reports use the score until a command computes it again
 
 
 def _had_a_weak_guess(stored: StoredScore) -> bool:
@@ -152,6 +154,16 @@ def _had_a_weak_guess(stored: StoredScore) -> bool:
     if task["name"] in ("copy", "reverse"):
         return bool(task.get("unique") or task.get("end_token"))
     return task["name"] in ("flipflop", "mqar")
+
+
+def _is_of_text(stored: StoredScore) -> bool:
+    return stored.task["name"] == "text" and stored.encoding["name"] != "pretrained"
+
+
+def _had_odd_text(stored: StoredScore) -> bool:
+    """Any but the run's own .txt file, with no doubt noted after its name, size and hash."""
+    is_plain = str(stored.task.get("path")).endswith(".txt") and "); " not in (stored.data or "")
+    return _is_of_text(stored) and not is_plain
 
 
 CORRECTIONS = [
@@ -171,12 +183,10 @@ CORRECTIONS = [
         _had_a_weak_guess,
         chance_only=True,
     ),
-    # Nothing that is stored tells which corpora had no repeats, and were plain UTF-8.
     Correction(
-        3,
-        "the test may have repeated training text, or read the corpus as raw bytes",
-        lambda stored: stored.task["name"] == "text" and stored.encoding["name"] != "pretrained",
+        3, "the test repeated training text, or may not have been the text meant", _had_odd_text
     ),
+    Correction(3, "a few examples may repeat training text", _is_of_text, unproven=True),
 ]
 
 

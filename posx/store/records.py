@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from posx.config.identity import ScoreRequest
 from posx.tasks.metrics import METRICS, NATS_PER_BIT, USUAL_METRICS
 
-FORMAT_VERSION = 3  # migrate.py reads the earlier ones
+FORMAT_VERSION = 4  # migrate.py reads the earlier ones
 
 
 class _Record(BaseModel):

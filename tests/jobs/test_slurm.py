@@ -274,7 +274,7 @@ def test_a_job_whose_gpu_is_unusable_says_so_and_does_not_use_the_cpu(cli, clust
 
 @pytest.mark.slurm
 def test_text_and_children_train_on_the_nodes(cli, cluster):
-    Path("corpus.txt").write_text("some words " * 500)
+    Path("corpus.txt").write_text(" ".join(f"word{n}" for n in range(800)))
     grid = [{"label": ["base"]}, {"train.init_from": ["base"]}]
     write_config(tiny(task={"name": "text", "path": "corpus.txt", "scored": 8}, grid=grid))
     reply = cli(*SWEEP, "--json")

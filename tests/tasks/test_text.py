@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from posx.study import load_study
 from posx.tasks.corpus import open_corpus
 from posx.tasks.streams import SPLITS, Stream
 from posx.training.batches import held_out_batch
-from tests.helpers import tiny, write_config
+from tests.helpers import ROOT, tiny, write_config
 
 WORDS = "the quick brown fox jumps over a lazy dog and then the dog bites that fox".split()
 
@@ -183,3 +184,19 @@ def test_a_plugin_gets_the_split_the_fingerprint_and_its_own_metric(cli):
     assert set(posx.report(figures=False).score) == {"loss"}
     Path("digits.txt").write_text("1" * 100)
     assert "other data" in cli("eval", "--all", "--lengths", 50, expect=1).err
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "outdated"),
+    [
+        ("corpus.txt", "corpus.txt", False),
+        ("corpus.txt", "corpus.jsonl", True),
+        ("73e393c0)", "73e393c0); about 40% of its test text also occurs in training", True),
+    ],
+)
+def test_a_released_score_is_outdated_unless_its_corpus_was_plain(right, wrong, outdated):
+    (stored,) = (ROOT / "tests/data/release-0.2.0/study/results/runs").glob("alibi-text-*")
+    record = shutil.copytree(stored, Path("results/runs", stored.name)) / "run.json"
+    record.write_text(record.read_text().replace(right, wrong))
+    posx.report(figures=False)
+    assert list(pd.read_csv("results/results.csv").outdated.notna()) == [outdated] * 2
