@@ -29,6 +29,8 @@ _HOMES = {
     "check": "posx.commands.explore",
     "coordinates": "posx.encodings.positions",
     "evaluate": "posx.commands.experiment",
+    "export": "posx.commands.extension",
+    "extend": "posx.commands.extension",
     "figures": "posx.commands.report",
     "init": "posx.commands.scaffold",
     "load_run": "posx.commands.explore",

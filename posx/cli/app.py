@@ -19,7 +19,7 @@ from posx.errors import InputError, PosxError, say
 
 _SECTIONS = {
     "Run an experiment": ["train", "eval", "sweep"],
-    "Read the results": ["report", "runs", "show", "predict"],
+    "Read the results": ["report", "runs", "show", "predict", "export"],
     "Set up and tidy a study": ["init", "list", "sample", "check", "schema", "rm"],
 }
 _SETTING = re.compile(r"[+~]*([A-Za-z_][\w.]*=.*)", re.S)
@@ -57,6 +57,7 @@ app.command()(explore.schema)
 app.command()(results.runs)
 app.command("rm")(results.remove)
 app.command()(results.predict)
+app.command()(experiment.export)
 
 
 def _print_version(asked: bool) -> None:

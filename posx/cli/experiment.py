@@ -1,6 +1,8 @@
 """posx train, eval and sweep."""
 
+import shlex
 from collections import Counter
+from json import dumps
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
@@ -34,8 +36,7 @@ Extend = Annotated[
     Option(
         "--extend",
         metavar="LIST",
-        help="Test-time methods: linear,ntk,yarn,rerope for RoPE; clamp,interpolate for learned; "
-        "window for any; or a .py file.",
+        help='Test-time methods or .py files, as in "yarn(factor=4),rerope". See `posx list`.',
     ),
 ]
 
@@ -221,6 +222,30 @@ def _overrides(settings: list[str] | None, by_key: dict[str, Any]) -> "Overrides
             text = ",".join(value) if isinstance(value, list) else value
             changes.append((key, Node(text, f"{_flag_of(key)} {text}")))
     return changes
+
+
+def export(
+    run: Annotated[
+        str, Argument(metavar="RUN", help="A name or a path.", autocompletion=flags.run_names)
+    ],
+    extend: Annotated[
+        str | None,
+        Option(metavar="METHOD", help='Such as "yarn(factor=4)". Default: the best one scored.'),
+    ] = None,
+    to: Annotated[str, Option(metavar="NAME", help="transformers or vllm.")] = "transformers",
+    out: flags.Out = flags.DEFAULT_OUT,
+    trust_code: flags.TrustCode = False,
+    json: flags.Json = False,
+) -> None:
+    """Print a test-time method as settings for transformers or vLLM."""
+    from posx.commands.extension import export
+
+    settings = export(run, extend, to=to, out=out, trust_code=trust_code)
+    if to == "vllm" and not json:
+        overrides = shlex.quote(dumps(settings["hf_overrides"]))
+        print(f"--hf-overrides {overrides} --max-model-len {settings['max_model_len']}")
+    else:
+        print_json(settings)
 
 
 def _print_states(states: list[dict[str, Any]], json: bool) -> None:

@@ -3,27 +3,23 @@
 import re
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from posx import limits
-from posx.config.components import PluginFinder, is_plugin
+from posx.config.methods import KEY as EXTEND
+from posx.config.methods import Methods, method_named, read_methods  # noqa: F401
 from posx.config.parse import Node
-from posx.config.plugins import Plugin
 from posx.config.run_config import Config, Evaluation
 from posx.config.sections import EvalSettings
 from posx.config.validation import located_in, under
-from posx.encodings.base import Encoding
-from posx.encodings.methods import METHODS, target_of
-from posx.errors import InputError, OptionError, suggest
+from posx.encodings.methods import check_fit
+from posx.errors import OptionError, suggest
 from posx.options import parse_number
 from posx.tasks import TASKS
 from posx.tasks.base import Task
 from posx.tasks.needle import Needle
 
 _DEFAULT_MULTIPLES = (1, 2, 4, 8, 16, 32)
-# Test-time methods by their names. A user's has its file, and is named by its stem and hash.
-Methods = dict[str, Plugin | None]
 
 
 def with_eval(config: Config, settings: EvalSettings, methods: Methods) -> Config:
@@ -51,6 +47,9 @@ def with_eval(config: Config, settings: EvalSettings, methods: Methods) -> Confi
             f"{positions}; raise that, or score shorter lengths",
         )
     plugins = {name: plugin for name, plugin in methods.items() if plugin}
+    with under(EXTEND):
+        for name, plugin in methods.items():
+            check_fit(method_named(name, plugin), config.sizes)
     with under("eval.task"):
         overrides = [_resolve_override(config, options, lengths) for options in settings.task]
     evaluation = Evaluation(
@@ -67,32 +66,6 @@ def check_length(key: str, length: int, task: Task, name: str) -> None:
             key,
             f"{length} is too long for {name} with these options; "
             f"use {task.max_length} or less, or give the task more symbols",
-        )
-
-
-def read_methods(words: list[str], find_plugin: PluginFinder) -> Methods:
-    return dict(_read_method(word.strip(), find_plugin) for word in words)
-
-
-def _read_method(word: str, find: PluginFinder) -> tuple[str, Plugin | None]:
-    if is_plugin(word):
-        try:
-            plugin = find("eval.extend", word)
-            _check_method(plugin.load(Encoding), plugin.path)
-        except InputError as error:
-            raise OptionError("eval.extend", str(error)) from error
-        return f"{Path(plugin.path).stem}@{plugin.sha256[:6]}", plugin
-    if word.lower() not in METHODS:
-        raise OptionError("eval.extend", f"unknown '{word.lower()}'; {suggest(word, METHODS)}")
-    return word.lower(), None
-
-
-def _check_method(cls: Any, path: str) -> None:
-    target: Any = target_of(cls)
-    if cls.__init__ is not target.__init__ or cls.Options is not target.Options:
-        raise InputError(
-            f"{path}: a test-time method takes over a trained encoding, so it can't have "
-            "`__init__` or `Options`; keep its constants in the class"
         )
 
 

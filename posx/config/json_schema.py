@@ -26,7 +26,7 @@ def config_schema() -> Schema:
     sections["model"]["properties"]["pretrained"] = {"type": ["string", "object", "null"]}
     lists: list[tuple[str, str, Schema]] = [
         ("eval", "lengths", _LENGTH),
-        ("eval", "extend", _TEXT),
+        ("eval", "extend", {"type": ["string", "object"]}),
         ("eval", "task", {"type": "object"}),
         ("report", "where", {"type": ["string", "object"]}),
         *(("report", key, _TEXT) for key in ("order", "highlight", "metrics")),

@@ -16,12 +16,13 @@ from posx.config.identity import (
     digest,
     training_settings,
 )
+from posx.config.methods import method_named
 from posx.config.plugins import Plugin
 from posx.config.pretrained import ModelCard
 from posx.config.sections import ModelSettings, Parent, TrainSettings
 from posx.config.validation import validate
-from posx.encodings.base import Encoding, Sizes
-from posx.encodings.methods import METHODS, applies
+from posx.encodings.base import Sizes
+from posx.encodings.methods import Method, Window, applies
 from posx.encodings.positions import longest_input
 from posx.errors import OptionError
 from posx.tasks.base import Task
@@ -40,7 +41,7 @@ class Evaluation:
     extend: list[str]
     task: list[dict[str, Any]]
     every: int | None = None
-    # Users' test-time methods, by their names in `extend`: the file's stem, @, and its hash.
+    # Users' test-time methods, by their names in `extend`: the file's stem, hash and options.
     methods: dict[str, Plugin] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -153,6 +154,10 @@ class Config:
         texts = {key: Text(Text.Options(**options)) for key, options in earlier.items()}
         return {**texts, str(self.data): own}
 
+    def method(self, name: str) -> Method:
+        """One of `eval.extend`."""
+        return method_named(name, self.eval.methods.get(name))
+
     def plain_request(self, length: int) -> ScoreRequest:
         return ScoreRequest(length, self.eval.examples, self.eval.seed)
 
@@ -203,10 +208,9 @@ class Config:
     def _can_extend(self, name: str) -> bool:
         if self.pretrained and not self.pretrained.rope:
             return False
-        if self.train.extend and name != "window":  # it is stretched already
+        method = self.method(name).cls
+        if self.train.extend and method is not Window:  # it is stretched already
             return False
-        plugin = self.eval.methods.get(name)
-        method = plugin.load(Encoding) if plugin else METHODS[name]
         return applies(method, self.encoding.cls, self.encoding.options, self.model.layers)
 
 

@@ -89,12 +89,18 @@ class TrainSettings(Options):
     log_every: int = Field(ge=1)
 
 
+def split_methods(text: str) -> list[str]:
+    """At commas and spaces outside brackets. A path may hold spaces."""
+    separators = "," if ".py" in text.lower() else r",\s"
+    return re.findall(rf"(?:\s*\([^)]*\)?|[^{separators}])+", text)
+
+
 class EvalSettings(Options):
     lengths: list[str] | None = None  # as written: 512, 2k or 4x
     examples: Annotated[int, Field(ge=1, le=limits.EXAMPLES)] | Literal["auto"]
     every: int | None = Field(None, ge=1)
     seed: int = Field(ge=0, lt=2**63)
-    extend: list[str] = Field(default_factory=list)
+    extend: list[Any] = Field(default_factory=list)  # names, or mappings of `name` and options
     task: list[dict[str, Any]] = Field(default_factory=list)
 
     @model_validator(mode="before")
@@ -105,8 +111,8 @@ class EvalSettings(Options):
         data = dict(data)
         for key in ("lengths", "extend", "task"):
             if isinstance(value := data.get(key), str):
-                spaced = key != "extend" or ".py" not in value.lower()  # a path may hold spaces
-                data[key] = value.replace(",", " ").split() if spaced else value.split(",")
+                words = value.replace(",", " ").split()
+                data[key] = split_methods(value) if key == "extend" else words
             elif value is not None and not isinstance(value, list | tuple):
                 data[key] = [value]
         if isinstance(lengths := data.get("lengths"), list | tuple):

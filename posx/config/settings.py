@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from posx.config.components import Component, PluginFinder, read_component
-from posx.config.evaluation import Methods, read_methods
+from posx.config.methods import Methods, read_methods
 from posx.config.pretrained import KEY as PRETRAINED
 from posx.config.recipes import DEFAULT_RECIPE
 from posx.config.sections import (

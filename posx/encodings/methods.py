@@ -9,36 +9,57 @@ from collections.abc import Mapping
 from copy import deepcopy
 from functools import cache
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from posx.encodings import ENCODINGS
-from posx.encodings.base import Encoding, classes_above
+from posx.encodings.base import Encoding, Sizes, classes_above
 from posx.encodings.learned import Clamp, Interpolate
 from posx.encodings.mix import Mix
 from posx.encodings.plan import LayerPlan, attends, combine, layer_plans, plan_layers, plan_of_hooks
-from posx.encodings.rope_methods import NTK, Linear, ReRoPE, YaRN
+from posx.encodings.rope_methods import (
+    NTK,
+    Dynamic,
+    JetLong,
+    Linear,
+    Llama3,
+    ReRoPE,
+    SelfExtend,
+    WindowWithSinks,
+    YaRN,
+)
 from posx.errors import InputError, OptionError, suggest
 
 
 class Window(Encoding):
     """Hides the keys that are further back than any in training."""
 
+    Options = WindowWithSinks.Options  # type: ignore[assignment]
+
     @property
     def attention_window(self) -> int:  # type: ignore[override]
-        return self.trained_length
+        return self.method_options["size"] or self.trained_length
 
 
 METHODS: dict[str, type[Encoding]] = {
     "linear": Linear,
     "ntk": NTK,
     "yarn": YaRN,
+    "dynamic": Dynamic,
+    "llama3": Llama3,
     "rerope": ReRoPE,
+    "self_extend": SelfExtend,
+    "jet_long": JetLong,
     "clamp": Clamp,
     "interpolate": Interpolate,
     "window": Window,
 }
+
+
+class Method(NamedTuple):
+    cls: type[Encoding]
+    options: dict[str, Any]  # checked, and with their defaults
 
 
 def target_of(method: type[Encoding]) -> type[Encoding]:
@@ -54,18 +75,30 @@ def option_names(method: type[Encoding]) -> list[str]:
     return [name for name in method.Options.model_fields if name in declared]
 
 
-def read_options(method: type[Encoding], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The method's own options, checked and with their defaults. Raises OptionError."""
+def read_method(method: type[Encoding], given: Mapping[str, Any]) -> Method:
+    """Raises OptionError."""
     names = option_names(method)
     for key in given:
         if key not in names:
-            raise OptionError(key, f"unknown option; {suggest(key, names)}")
+            hint = suggest(key, names) if names else "this method has none"
+            raise OptionError(key, f"unknown option; {hint}")
     try:
         options = method.Options.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
-        raise OptionError(".".join(map(str, first["loc"][:1])), first["msg"]) from error
-    return {name: getattr(options, name) for name in names}
+        problem = first["msg"].replace("Input should be", "must be")
+        raise OptionError(".".join(map(str, first["loc"][:1])), problem) from error
+    own = {name: getattr(options, name) for name in names}
+    return Method(WindowWithSinks if method is Window and own["sinks"] else method, own)
+
+
+def check_fit(method: Method, sizes: Sizes) -> None:
+    """Raises OptionError for options that can't work at this training length."""
+    if method.cls is not SelfExtend or method.options["group"]:
+        return
+    if (method.options["near"] or 1) > sizes.max_distance:
+        problem = f"self_extend needs a `near` below the training length, {sizes.train_length}"
+        raise OptionError("", problem)
 
 
 def applies(method: type[Encoding], cls: type[Encoding], options: Any, layers: int) -> bool:
@@ -96,11 +129,12 @@ def apply_method(
         method = METHODS[method]
     if not isinstance(length, Integral) or length < 1:
         raise InputError(f"length: expected a whole number of at least 1, not {length!r}")
+    method, own_options = read_method(method, options or {})
+    check_fit(Method(method, own_options), encoding.sizes)
     if not applies(method, type(encoding), encoding.options, encoding.sizes.layers):
         raise InputError(f"{name} does not apply to this {type(encoding).__name__}")
     if method is not Window and any(hasattr(part, "test_length") for part in encoding.modules()):
         raise InputError(f"this encoding is under a method already; apply {name} to the plain one")
-    own_options = read_options(method, options or {})
 
     copy = deepcopy(encoding)
     if target_of(method) is Encoding:
@@ -130,14 +164,17 @@ def _suits(method: type[Encoding], kind: Any, options: Any) -> bool:
 
 
 def _hand_over(trained: Encoding, method: type[Encoding], options: dict[str, Any]) -> None:
-    for name in options:
-        if hasattr(trained.options, name):
-            raise InputError(
-                f"{method.__name__} and {type(trained).__name__} both have an option `{name}`; "
-                "rename one"
-            )
-    trained.__class__ = _joined(method, type(trained))
-    trained.options = trained.options.model_copy(update=options)
+    # A built-in method keeps its options apart, since a plug-in may have one of the same name.
+    if method in (*METHODS.values(), WindowWithSinks):
+        trained.method_options = getattr(trained, "method_options", {}) | options
+    elif shared := options.keys() & vars(trained.options).keys():
+        raise InputError(
+            f"{method.__name__} and {type(trained).__name__} both have an option "
+            f"`{min(shared)}`; rename one"
+        )
+    else:
+        trained.options = trained.options.model_copy(update=options)
+    trained.__class__ = _joined(method, type(trained))  # type: ignore[arg-type]
 
 
 def _under(method: type[Encoding], plan: LayerPlan) -> LayerPlan:
@@ -152,16 +189,3 @@ def _joined(method: Any, trained: Any) -> Any:
     if issubclass(trained, method):
         return trained
     return method if issubclass(method, trained) else type(method.__name__, (method, trained), {})
-
-
-# TEMPORARY-BEGIN
-WINDOW = "window"
-
-
-def extend(encoding: Encoding, method: Any, length: int, trained: int) -> Encoding:
-    return apply_method(encoding, method, length, trained_length=trained)
-
-
-ENCODINGS["rope"].extensions = ("linear", "ntk", "yarn", "rerope")
-ENCODINGS["learned"].extensions = ("clamp", "interpolate")
-# TEMPORARY-END

@@ -43,19 +43,22 @@ class RoPE(Encoding):
 
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
         rates, gain = self.rates_and_gain(block.q.device)
-        angle = angles(block.positions[:, None], rates)  # [B|1, 1, T, d/2]
-        rotors = torch.complex(angle.cos().float(), angle.sin().float())
+        each = rotors(block.positions, rates)
         if gain != 1:
-            rotors = rotors * gain
-        return self._rotate(block.q, rotors[:, :, block.queries]), self._rotate(block.k, rotors)
+            each = each * gain
+        return self._rotate(block.q, each[:, :, block.queries]), self._rotate(block.k, each)
 
     def rates_and_gain(self, device: torch.device) -> tuple[Tensor, float]:
         """The frequencies [d/2], and the factor on each of q and k."""
-        rates = frequencies(self.rotated_width, self.options.base, device)
+        rates = self.trained_rates(device)
         if self.options.proportion:
             kept = int(self.options.proportion * self.rotated_width // 2)
             rates = rates * (torch.arange(len(rates), device=device) < kept)
         return rates, 1.0
+
+    def trained_rates(self, device: torch.device) -> Tensor:
+        """[d/2], before any pair is held still."""
+        return frequencies(self.rotated_width, self.options.base, device)
 
     def _rotate(self, x: Tensor, rotors: Tensor) -> Tensor:
         if x.shape[-1] > self.rotated_width:
@@ -69,3 +72,9 @@ class RoPE(Encoding):
         by_token = wide.transpose(1, 2).contiguous().unflatten(-1, (-1, 2))
         pairs = torch.view_as_complex(by_token).transpose(1, 2) * rotors
         return torch.view_as_real(pairs).flatten(-2).to(x.dtype)
+
+
+def rotors(positions: Tensor, rates: Tensor) -> Tensor:
+    """[B|1, T] and [d/2] -> [B|1, 1, T, d/2] complex numbers of length 1."""
+    angle = angles(positions[:, None], rates)
+    return torch.complex(angle.cos().float(), angle.sin().float())

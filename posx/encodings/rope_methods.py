@@ -1,20 +1,24 @@
-"""The built-in test-time methods for RoPE."""
+"""The built-in test-time methods for RoPE. L is the training length, and T the test length."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
+from posx import limits, options
 from posx.encodings.base import Block, Encoding
 from posx.encodings.positions import stay_in_trained_range
-from posx.encodings.rope import RoPE
+from posx.encodings.rope import RoPE, rotors
 from posx.encodings.waves import frequencies
 
 
 class Scaling(RoPE):
-    """Changes the frequencies by how much longer the test is than training."""
+    """Slows the frequencies by a factor, which is T / L unless it is given."""
+
+    class Options(options.Options):  # type: ignore[override]
+        factor: float | None = Field(None, ge=1, le=limits.LENGTH)
 
     @classmethod
     def applies_to(cls, trained: type[Encoding], options: Any) -> bool:
@@ -23,24 +27,39 @@ class Scaling(RoPE):
     def stretch(self) -> float:
         return max(1.0, self.test_length / (self.sizes.max_distance + 1))
 
+    def scaling_factor(self) -> float:
+        return self.method_options["factor"] or self.stretch()
+
+    def rotations(self, rates: Tensor) -> Tensor:
+        """How often each pair rotates in training."""
+        return rates * (self.sizes.max_distance + 1) / (2 * math.pi)
+
 
 class Linear(Scaling):
-    """Divides the frequencies by the stretch."""
+    """Divides the frequencies by the factor."""
 
     def rates_and_gain(self, device: torch.device) -> tuple[Tensor, float]:
         rates, gain = super().rates_and_gain(device)
-        return rates / self.stretch(), gain
+        return rates / self.scaling_factor(), gain
 
 
 class NTK(Scaling):
-    """Multiplies the base by stretch^(d / (d - 2))."""
+    """Multiplies the base by factor^(d / (d - 2))."""
 
     def rates_and_gain(self, device: torch.device) -> tuple[Tensor, float]:
         rates, gain = super().rates_and_gain(device)
-        width = self.rotated_width
-        base = self.options.base * self.stretch() ** (width / max(width - 2, 1))
-        own_scales = rates / frequencies(width, self.options.base, device)
-        return own_scales * frequencies(width, base, device), gain
+        return rates * frequencies(self.rotated_width, self.base_factor(), device), gain
+
+    def base_factor(self) -> float:
+        return self.scaling_factor() ** (self.rotated_width / max(self.rotated_width - 2, 1))
+
+
+class Dynamic(NTK):
+    """transformers' dynamic NTK, for a pass of T tokens. It changes nothing up to L."""
+
+    def base_factor(self) -> float:
+        factor = self.scaling_factor() * (self.stretch() - 1) + 1
+        return factor ** (self.rotated_width / max(self.rotated_width - 2, 1))
 
 
 class YaRN(Scaling):
@@ -48,30 +67,45 @@ class YaRN(Scaling):
 
     def rates_and_gain(self, device: torch.device) -> tuple[Tensor, float]:
         rates, gain = super().rates_and_gain(device)
-        fast = max(math.floor(self._pair_with(32)), 0)
-        slow = min(math.ceil(self._pair_with(1)), self.rotated_width - 1)
+        width = self.rotated_width
+        # As in transformers, the ramp may end past the last pair, so the spectrum goes on.
+        trained = self.trained_rates(device)
+        further = trained[-1] * frequencies(width, self.options.base, device)[1:]
+        rotations = self.rotations(torch.cat([trained, further]))
+        fast = ((rotations >= 32).sum() - 1).clamp(min=0)
+        slow = (rotations > 1).sum()
         pairs = torch.arange(len(rates), device=device, dtype=rates.dtype)
-        ramp = ((pairs - fast) / max(slow - fast, 1e-3)).clamp(0, 1)
-        stretch = self.stretch()
-        return torch.lerp(rates, rates / stretch, ramp), gain * (0.1 * math.log(stretch) + 1)
+        ramp = ((pairs - fast) / (slow - fast).clamp(min=1)).clamp(0, 1)
+        factor = self.scaling_factor()
+        return torch.lerp(rates, rates / factor, ramp), gain * (0.1 * math.log(factor) + 1)
 
-    def _pair_with(self, rotations: int) -> float:
-        period = (self.sizes.max_distance + 1) / (2 * math.pi * rotations)
-        return self.rotated_width * math.log(period) / (2 * math.log(self.options.base))
+
+class Llama3(Scaling):
+    """Keeps the pairs that rotate 4 times in training, and slows those that don't rotate once."""
+
+    def rates_and_gain(self, device: torch.device) -> tuple[Tensor, float]:
+        rates, gain = super().rates_and_gain(device)
+        kept = ((self.rotations(rates) - 1) / (4 - 1)).clamp(0, 1)
+        return torch.lerp(rates / self.scaling_factor(), rates, kept), gain
 
 
 class FarPositions(RoPE):
     """Keeps the true positions of a query and a key that are near, and moves those that are far."""
 
+    class Options(options.Options):  # type: ignore[override]
+        near: int | None = Field(None, ge=1, le=limits.LENGTH)
+
     cache_lookback = 0
+    near_divisor: int  # by default, `near` is L divided by this
 
     def near(self) -> int:
         """The distance from which a key is far."""
-        raise NotImplementedError
+        default = max(1, (self.sizes.max_distance + 1) // self.near_divisor)
+        return self.method_options["near"] or default
 
     def far_positions(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """[B|1, T] -> where each token stands as a query and as a key, when they are far apart."""
-        raise NotImplementedError
+        return torch.full_like(positions, self.near()), torch.zeros_like(positions)
 
     @classmethod
     def applies_to(cls, trained: type[Encoding], options: Any) -> bool:
@@ -82,9 +116,10 @@ class FarPositions(RoPE):
 
     def prepare(self, block: Block) -> tuple[Tensor, Tensor, int]:
         """Rotates the rotated q [B, H, Q, d] and k [B, H, T, d] on to their far positions."""
+        rates, _ = self.rates_and_gain(block.q.device)
         as_query, as_key = self.far_positions(block.positions)
-        q, _ = self.query_key(replace(block, positions=as_query - block.positions))
-        _, k = self.query_key(replace(block, positions=as_key - block.positions))
+        q = self._rotate(block.q, rotors((as_query - block.positions)[:, block.queries], rates))
+        k = self._rotate(block.k, rotors(as_key - block.positions, rates))
         return q, k, block.queries.start
 
     def replace_product(self, block: Block) -> Tensor:
@@ -99,10 +134,61 @@ class FarPositions(RoPE):
 
 
 class ReRoPE(FarPositions):
-    """Caps distances at half of the training length (Su 2023, github.com/bojone/rerope)."""
+    """Caps distances at `near` (Su 2023, github.com/bojone/rerope)."""
 
-    def near(self) -> int:
-        return (self.sizes.max_distance + 1) // 2
+    near_divisor = 2
+
+
+class SelfExtend(FarPositions):
+    """Far tokens share positions in groups, which start at `near` (Jin et al. 2024)."""
+
+    class Options(FarPositions.Options):
+        group: int | None = Field(None, ge=1, le=limits.LENGTH)
+
+    near_divisor = 4
 
     def far_positions(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.full_like(positions, self.near()), torch.zeros_like(positions)
+        group = self.method_options["group"] or self._least_group()
+        grouped = positions // group
+        return grouped + self.near() - self.near() // group, grouped
+
+    def _least_group(self) -> int:
+        """That keeps every distance below L."""
+        room = self.sizes.max_distance - self.near()
+        span = self.test_length - 1
+        group = max(1, (span - self.near()) // (room + 1))
+        while span // group - self.near() // group > room:
+            group += 1
+        return group
+
+
+class JetLong(FarPositions):
+    """Far tokens share positions in groups of T / L (Tang et al. 2026, arXiv:2607.07740)."""
+
+    near_divisor = 16
+
+    def far_positions(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        grouped = positions // math.ceil(self.test_length / (self.sizes.max_distance + 1))
+        return grouped, grouped
+
+
+class WindowWithSinks(FarPositions):
+    """The first tokens stay visible past the window, at the window's own distance."""
+
+    class Options(options.Options):  # type: ignore[override]
+        size: int | None = Field(None, ge=1, le=limits.LENGTH)
+        sinks: int = Field(0, ge=0, le=limits.LENGTH)
+
+    @classmethod
+    def applies_to(cls, trained: type[Encoding], options: Any) -> bool:
+        # A log-length scale would count the hidden keys.
+        log_scaled = options.log_scale or options.fixed_log_scale
+        return super().applies_to(trained, options) and not log_scaled
+
+    def near(self) -> int:
+        return self.method_options["size"] or self.trained_length
+
+    def replace_product(self, block: Block) -> Tensor:
+        is_sink = block.key_positions < self.method_options["sinks"]
+        hidden = (block.distance >= self.near()) & ~is_sink
+        return super().replace_product(block).masked_fill(hidden, -torch.inf)

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
+from posx.config.methods import split_name
 from posx.config.plugins import RUN_RECORD, describe_error
 from posx.config.pretrained import ModelCard
 from posx.config.run_config import Config
@@ -98,7 +99,9 @@ class Claim:
         name = score.request.extend or ""
         if method := self.job.config.eval.methods.get(name):
             # For the record only: posx never runs this copy.
-            files.write_atomically(self.folder.path / "extend" / f"{name}.py", method.source)
+            files.write_atomically(
+                self.folder.path / "extend" / f"{split_name(name)[0]}.py", method.source
+            )
         path = self.folder.score_path(score.request, of_search)
         files.write_json(path, score.model_dump(mode="json"))
 

@@ -54,14 +54,16 @@ def decode_greedily(
     """The next tokens, and the probability of each. `positions` [1, T] covers them too."""
     device = next(model.parameters()).device
     cache = Cache()
+    own_cache = None  # of a pretrained model
     new = first = torch.tensor([prompt], device=device)
     steps: list[tuple[Tensor, Tensor]] = []
     seen = 0
     for _ in range(count):
         ids = None if positions is None else positions[:, seen : seen + new.shape[1]].to(device)
         seen += new.shape[1]
-        if isinstance(model, PretrainedModel):  # which takes no cache of posx's
-            logits = model(torch.cat([first, *(token for token, _ in steps)], dim=1), last=1)
+        if isinstance(model, PretrainedModel):
+            so_far = torch.cat([first, *(token for token, _ in steps)], dim=1)
+            logits, own_cache = model.next_logits(so_far, own_cache)
         else:
             logits = model(new, positions=ids, last=1, cache=cache)
         probability, new = logits.softmax(-1).max(-1)

@@ -119,9 +119,10 @@ def scoring_bytes(config: Config, requests: Iterable[ScoreRequest]) -> dict[str,
         size = 2 if config.train.precision == "bf16" else _FLOAT
         # Its files stay mapped beside the weights, and transformers itself is as large as torch.
         weights = (size + 2) * config.parameter_count + PROCESS_BYTES
+        squares = _FLOAT * config.pretrained.squares * length**2
         return {
             "the model's size, or train.precision to bf16": weights,
-            "eval.lengths": size * length * model.width * 24,
+            "eval.lengths": size * length * model.width * 24 + squares,
         }
     per_token = model.width * (10 + model.ff_ratio) + vocab
     return {

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 
 from posx.config.identity import ScoreRequest
 from posx.config.run_config import Config
-from posx.encodings.base import Encoding
 from posx.encodings.methods import apply_method
 from posx.errors import PosxError
 from posx.model.attention.context import attention_context
 from posx.model.build import seeded
-from posx.model.pretrained.attention import WithEncoding, own_encoding
+from posx.model.pretrained.methods import UnderMethod
 from posx.model.pretrained.model import Model, PretrainedModel
 from posx.model.pretrained.tokens import TokenizedNeedle, TokenizedText
 from posx.store.migrate import score_revision
@@ -239,16 +238,14 @@ def rounds(config: Config, request: ScoreRequest) -> list[range]:
     return [range(first), range(first, most)] if first < most else [range(most)]
 
 
-def with_method(model: Model, config: Config, method: str, length: int) -> nn.Module:
+def with_method(model: Model, config: Config, name: str, length: int) -> nn.Module:
     """The model under one of the config's test-time methods. It is itself left as it was."""
-    plugin = config.eval.methods.get(method)
+    method = config.method(name)
     trained = config.longest_trained
-    how = plugin.load(Encoding) if plugin else method
     if isinstance(model, PretrainedModel):
-        own = own_encoding(model, trained, config.sizes.separators)
-        return WithEncoding(model, apply_method(own, how, length, trained_length=trained))
+        return UnderMethod(model, method, length, trained, config.sizes.separators)
     changed = deepcopy(model)
-    changed.encoding = apply_method(changed.encoding, how, length, trained_length=trained)
+    changed.encoding = apply_method(changed.encoding, method.cls, length, method.options, trained)
     return changed
 
 

@@ -27,6 +27,15 @@ FAMILIES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": LENGTH},
 }
 ROPE_FAMILIES = [family for family in FAMILIES if family != "gpt2"]
+_OTHERS = {
+    "falcon": _SIZES,
+    "gemma2": {**_GROUPED, "head_dim": 8, "attn_logit_softcapping": 1.0},
+    "gemma3_text": {**_GROUPED, "head_dim": 8, "sliding_window_pattern": 2},
+    "gptj": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512, "rotary_dim": 4},
+    "llama4_text": {**_GROUPED, "head_dim": 8, "intermediate_size_mlp": 48},
+    "mpt": {"d_model": 32, "n_layers": 2, "n_heads": 4, "max_seq_len": LENGTH},
+    "xglm": {**_SIZES, "ffn_dim": 48},
+}
 
 
 @cache
@@ -54,7 +63,7 @@ def saved():
     import transformers
 
     def save(family="llama", name=None, seed=0, **changes):
-        sizes = {**FAMILIES.get(family, _GROUPED), "vocab_size": 608, **changes}
+        sizes = {**(FAMILIES | _OTHERS).get(family, _GROUPED), "vocab_size": 608, **changes}
         marks = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
         config = transformers.AutoConfig.for_model(family, **sizes, **marks)
         torch.manual_seed(seed)

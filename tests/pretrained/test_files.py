@@ -28,14 +28,17 @@ def hub(saved, monkeypatch):
     """A hub with one model, which arrives as the real one's do. Gives the model's cache folder."""
     remote, cached = saved(), Path("snapshots/abc123").resolve()
     cached.mkdir(parents=True)
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda _, file: shutil.copy(remote / file, cached)
-    )
-    monkeypatch.setattr(
-        huggingface_hub,
-        "snapshot_download",
-        lambda *_, **__: shutil.copytree(remote, cached, dirs_exist_ok=True),
-    )
+
+    def download(name, revision, allow_patterns, **_):
+        assert name == "someone/tiny"
+        if revision not in (None, "abc123", "refs/pr/1"):
+            raise errors.RevisionNotFoundError("404", response=Mock(headers={}))
+        for pattern in allow_patterns:
+            for path in remote.glob(pattern):
+                shutil.copy(path, cached)
+        return cached
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     return cached
 
 
@@ -56,6 +59,24 @@ def test_a_model_is_known_by_its_files_and_not_by_where_they_lie(saved, hub):
     assert (card.revision, card.label, card.hash) == ("abc123", "tiny", describe(folder).hash)
     others = [saved(name="seed", seed=1), saved(name="config", rms_norm_eps=0.1)]
     assert len({card.hash, *(describe(other).hash for other in others)}) == 3
+
+
+def test_a_name_can_end_in_a_revision(hub):
+    card = describe("someone/tiny@refs/pr/1")
+    assert (card.label, card.revision) == ("tiny@refs/pr/1", "abc123")
+    assert type(load(card, torch.float32)[0]).__name__ == "LlamaForCausalLM"
+    with pytest.raises(InputError, match="a revision that the model lacks"):
+        describe("someone/tiny@step7")
+
+
+@pytest.mark.parametrize("name", [Path("tiny-llama"), "someone/tiny"])
+@pytest.mark.parametrize("alone", [False, True])
+def test_an_adapter_is_refused_by_name(hub, name, alone):
+    Path("tiny-llama/adapter_config.json").write_text('{"peft_type": "LORA"}')
+    if alone:
+        Path("tiny-llama/config.json").unlink()
+    with pytest.raises(InputError, match="an adapter such as LoRA"):
+        describe(name)
 
 
 def test_other_weights_in_the_same_folder_are_refused(saved):
@@ -81,7 +102,7 @@ def test_a_model_that_cannot_fit_is_not_downloaded(hub, monkeypatch):
     ],
 )
 def test_what_the_hub_raises_becomes_advice(monkeypatch, error, advice):
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", Mock(side_effect=error))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(side_effect=error))
     with pytest.raises(InputError, match=advice):
         describe("someone/tiny")
 

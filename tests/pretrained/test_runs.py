@@ -112,7 +112,7 @@ def test_a_sweep_of_tiny_and_pretrained_models_works_with_every_command(saved, c
 
     assert {state["state"] for state in cli(*sweep, "--dry-run", "--json").json} == {"done"}
     shown = cli("report", "--config", "config.yaml", "--where", "encoding=pretrained").out
-    assert "tiny-llama + yarn" in shown and "pretrained at 64" in shown and "solved" not in shown
+    assert "tiny-llama + yarn" in shown and "configured for 64" in shown and "solved" not in shown
     cli("report")
     assert "tiny-gpt_neox" in Path("results/report.html").read_text()
     cli("rm", "--where", "label=tiny-llama", "--yes")

@@ -1,11 +1,13 @@
 import random
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
+from tokenizers import Regex, normalizers, processors
 
 from posx.errors import InputError
 from posx.model.pretrained import tokens as module
-from posx.model.pretrained.tokens import TokenizedText, symbol_tokens
+from posx.model.pretrained.tokens import TokenizedText, first_tokens, symbol_tokens
 from posx.tasks.base import UNSCORED
 from posx.tasks.streams import Stream
 from posx.tasks.text import Text
@@ -14,9 +16,17 @@ from tests.pretrained.conftest import TEXT, tokenizer
 pytestmark = pytest.mark.slow
 
 
-def in_tokens(content, scored=20):
+def in_tokens(content, scored=20, own=None):
     Path("corpus.txt").write_bytes(content)
-    return TokenizedText(Text(Text.Options(path="corpus.txt", scored=scored)), tokenizer(False))
+    text = Text(Text.Options(path="corpus.txt", scored=scored))
+    return TokenizedText(text, own or tokenizer(False))
+
+
+def changed(**parts):
+    own = deepcopy(tokenizer(False))
+    for name, part in parts.items():
+        setattr(own.backend_tokenizer, name, part)
+    return own
 
 
 def stream():
@@ -37,6 +47,30 @@ def test_a_longer_example_only_adds_context_to_the_same_bytes(monkeypatch, piece
         assert task.spell_tokens(targets[targets != UNSCORED]).encode() == bytes(list(spelled[1:]))
 
 
+def test_pieces_give_the_tokens_of_the_whole_text(monkeypatch):
+    content = TEXT.replace("self", "sélf語").encode()
+    whole = in_tokens(content).generate(1000, stream())[0]
+    monkeypatch.setattr(module, "_PIECE", 300)
+    assert (in_tokens(content).generate(1000, stream())[0] == whole).all()
+
+
+@pytest.mark.parametrize(
+    ("template", "first"), [("$A", []), ("$A X", []), ("X $A", [7]), ("X <s> $A X", [7, 0])]
+)
+def test_whatever_the_tokenizer_puts_first_is_found(template, first):
+    marks = processors.TemplateProcessing(template, special_tokens=[("X", 7), ("<s>", 0)])
+    assert first_tokens(changed(post_processor=marks)) == first
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [normalizers.Replace(Regex(" +"), " "), normalizers.Lowercase(), normalizers.Replace("e", "?")],
+)
+def test_text_that_the_tokenizer_loses_has_no_bits_per_byte(loss):
+    with pytest.raises(InputError, match="tokenizer loses text"):
+        in_tokens(TEXT.encode(), 100, changed(normalizer=loss)).generate(256, stream())
+
+
 def test_the_targets_end_where_those_of_a_byte_model_do():
     task = in_tokens(TEXT.encode(), scored=100)
     as_bytes = task.text.generate(200, stream())[1].tolist()
@@ -54,11 +88,9 @@ def test_characters_of_several_bytes_count_as_that_many():
         assert len(task.spell_tokens(targets[targets != UNSCORED]).encode()) == len(spelled) - 1
 
 
-def test_text_that_is_too_short_or_not_utf_8_is_refused():
+def test_text_that_is_too_short_is_refused():
     with pytest.raises(InputError, match="too short"):
         in_tokens(TEXT.encode()).generate(4000, stream())  # it has that many bytes
-    with pytest.raises(InputError, match="needs UTF-8"):
-        in_tokens(TEXT.replace("e", "é").encode("latin-1")).generate(64, stream())
 
 
 def test_symbols_are_distinct_tokens_and_never_special_ones():

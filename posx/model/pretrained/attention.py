@@ -1,169 +1,166 @@
-"""A pretrained RoPE model with posx's attention in place of its own, for test-time methods."""
+"""A transformers model with posx's attention in place of its own, for test-time methods."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import inspect
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from posx.encodings.base import Encoding, Sizes
+from posx.encodings.base import Encoding
 from posx.encodings.plan import layer_plans
-from posx.encodings.rope import RoPE
-from posx.encodings.waves import frequencies
 from posx.errors import InputError
 from posx.model.attention import context
-from posx.model.attention.dispatch import attend_block
-from posx.model.attention.reference import open_block
-from posx.model.pretrained.model import PretrainedModel
+from posx.model.attention.cache import Cache, NewTokens
+from posx.model.attention.steps import attend_heads, before_sublayer, embedded
 
-# How far posx's logits may lie from the model's own, as a share of what its rotation does to them.
-_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.1}
-_SUBLAYERS = {"self_attn": "attention", "attention": "attention", "mlp": "feed_forward"}
-_SAMPLE = "The river rose for three days, and on the fourth day the river began to fall again. " * 4
-
-
-class _RescaledRoPE(RoPE):
-    """For a model that was trained with its frequencies scaled, as Llama 3.1 was."""
-
-    scales: Tensor  # [d/2]
-
-    def rates_and_gain(self, device: torch.device) -> tuple[Tensor, float]:
-        rates, gain = super().rates_and_gain(device)
-        return rates * self.scales.to(rates), gain
+_SUBLAYERS = {
+    "self_attn": "attention",
+    "self_attention": "attention",
+    "attention": "attention",
+    "mlp": "feed_forward",
+}
 
 
-class WithEncoding(nn.Module):
-    """Shares the model's weights, and leaves it as it was between calls."""
+@dataclass
+class _Pass:
+    """One call of the model."""
 
-    def __init__(self, model: PretrainedModel, encoding: Encoding) -> None:
-        super().__init__()
-        self.model, self.encoding = model, encoding
-        self._inputs: Tensor | None = None
-        self.windows: set[int | None] = set()  # those that the model's layers have asked for
+    hooks: "Hooks"
+    new: NewTokens
+    caches: list[Cache]  # one for each layer, or none
+    inputs: dict[str, Tensor] = field(default_factory=dict)  # of the latest sublayer of each kind
 
-    def forward(self, tokens: Tensor, *, positions: None = None, last: int | None = None) -> Tensor:
-        return self.logits(self.model.ids(tokens), last or tokens.shape[1], tokens)
+    def in_layer(self, layer: int) -> NewTokens:
+        return replace(self.new, cache=self.caches[layer]) if self.caches else self.new
 
-    def logits(self, ids: Tensor, last: int, tokens: Tensor) -> Tensor:
-        # Hooks see the task's own tokens, in which its separators are given.
-        tokens = torch.cat([tokens[:, : ids.shape[1] - tokens.shape[1]], tokens], dim=1)
-        with self._in_place(tokens):
-            return self.model.logits(ids, last, posx_attend=partial(self._attend, tokens, last))
 
-    @contextmanager
-    def _in_place(self, tokens: Tensor) -> Iterator[None]:
+_PASS: ContextVar[_Pass | None] = ContextVar("pass", default=None)
+
+
+@dataclass
+class Hooks:
+    """Switch off the model's rotation, and run an encoding where posx's own model would."""
+
+    encoding: Encoding
+    # Only in scoring: the task's own tokens [B, T], and how many of the last have targets.
+    tokens: Tensor | None = None
+    last: int | None = None
+    windows: set[int | None] = field(default_factory=set)  # that the model's layers have asked for
+
+    def install(self, network: Any) -> ExitStack:
+        """Closing the result leaves the model as it was."""
         from transformers import AttentionInterface
 
         AttentionInterface.register("posx", _attention)
-        network = self.model.network
+        body = network.base_model
         with ExitStack() as undo:
-            config, keep = network.config, undo.enter_context
+            keep = undo.enter_context
+            config = network.config
             undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = "posx"
-            keep(network.base_model.rotary_emb.register_forward_hook(_without_rotation))
-            keep(network.get_input_embeddings().register_forward_hook(partial(self._embed, tokens)))
-            for index, layer in enumerate(self.model.layers):
+            keep(body.register_forward_pre_hook(self._begin, with_kwargs=True))
+            keep(body.register_forward_hook(_end, always_call=True))
+            keep(body.rotary_emb.register_forward_hook(_without_rotation))
+            keep(network.get_input_embeddings().register_forward_hook(_embed))
+            for index, layer in enumerate(layers_of(network)):
                 for name, child in layer.named_children():
-                    if sublayer := _SUBLAYERS.get(name):
-                        hook = partial(self._before, index, sublayer)
+                    if name in _SUBLAYERS:
+                        hook = partial(_before, index, _SUBLAYERS[name])
                         keep(child.register_forward_pre_hook(hook, with_kwargs=True))
-            yield
-        self._inputs = None
+            return undo.pop_all()
 
-    def _embed(self, tokens: Tensor, module: nn.Module, given: Any, x: Tensor) -> Tensor:
-        return self.encoding.embed_tokens(x, torch.arange(x.shape[1], device=x.device), tokens)
+    def _begin(self, body: Any, args: Any, named: Any) -> tuple[tuple[()], dict[str, Any]]:
+        from posx.model.pretrained.cache import cache_of
 
-    def _before(self, layer: int, sublayer: str, module: nn.Module, args: Any, named: Any) -> Any:
-        x = args[0] if args else named["hidden_states"]
-        self._inputs = x = layer_plans(self.encoding)[layer].encoding.before_sublayer(
-            x, layer, sublayer
-        )
-        return ((x, *args[1:]), named) if args else (args, {**named, "hidden_states": x})
+        given = dict(zip(inspect.signature(body.forward).parameters, args, strict=False)) | named
+        tokens = given.get("input_ids")
+        if tokens is None and "embed" in layer_plans(self.encoding)[0].hooks:
+            raise InputError("this method changes the embeddings, so give input_ids")
+        x = given["inputs_embeds"] if tokens is None else tokens
+        cache = cache_of(given, body.config, self.encoding)
+        seen = 0 if cache is None else cache.get_seq_length()
+        mask = _new_mask(given, seen, x.shape[1])
+        new = NewTokens(tokens=tokens if self.tokens is None else self.tokens, mask=mask)
+        _PASS.set(_Pass(self, new, [] if cache is None else [part.held for part in cache.layers]))
+        return (), given
 
-    def _attend(
-        self, tokens: Tensor, last: int, q: Tensor, k: Tensor, v: Tensor, layer: int, window: int
-    ) -> Tensor:
-        """q [B, H, T, d], and k and v with as many heads or fewer -> [B, H, T, d]"""
-        self.windows.add(window)
-        plan = layer_plans(self.encoding)[layer].narrowed(window or None)
-        mixes_tokens = "before_sublayer" in plan.hooks or not plan.attends
-        # Nothing reads the final layer's output at earlier tokens.
-        skipped = 0 if mixes_tokens or layer < self.model.card.layers - 1 else q.shape[2] - last
-        alive = context.current().on_block  # each layer reports its own pairs as it ends
-        with context.attention_context(on_block=lambda _: alive(0)):
-            block = open_block(q[:, :, skipped:], k, plan, inputs=self._inputs, v=v, tokens=tokens)
-            out = attend_block(block, plan, consecutive=True)
-        return nn.functional.pad(out, (0, 0, skipped, 0))
+
+def layers_of(network: Any) -> list[nn.Module]:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    return [part for part in network.modules() if isinstance(part, GradientCheckpointingLayer)]
+
+
+def _new_mask(given: dict[str, Any], seen: int, count: int) -> Tensor | None:
+    """[B, count], or None if these tokens have no padding. Positions must count the real tokens."""
+    mask = given.get("attention_mask")
+    if mask is not None and (not isinstance(mask, Tensor) or mask.shape[1:] != (seen + count,)):
+        raise InputError(f"an extended model needs an attention_mask [B, {seen + count}]")
+    ids = given.get("position_ids")
+    if ids is not None:
+        real = ids.new_ones(1, seen + count, dtype=torch.bool) if mask is None else mask.bool()
+        if ((ids != real.cumsum(1)[:, seen:] - 1) & real[:, seen:]).any():
+            raise InputError("an extended model counts its tokens; drop position_ids, and pad left")
+    return None if mask is None or mask[:, seen:].all() else mask[:, seen:].bool()
+
+
+def _current() -> _Pass:
+    found = _PASS.get()
+    if found is None:
+        raise InputError("an extended model runs only as a whole, with no gradient checkpointing")
+    return found
+
+
+def _end(*_: Any) -> None:
+    _PASS.set(None)
+
+
+def _without_rotation(rotary: nn.Module, given: Any, output: Any) -> tuple[Tensor, Tensor]:
+    """The cosines and sines of no angle."""
+    return torch.ones_like(output[0]), torch.zeros_like(output[1])
+
+
+def _embed(module: nn.Module, given: Any, x: Tensor) -> Tensor:
+    now = _PASS.get()  # None if the caller is making `inputs_embeds`
+    return x if now is None else embedded(now.hooks.encoding, x, now.in_layer(0), module)
+
+
+def _before(layer: int, sublayer: str, module: nn.Module, args: Any, named: Any) -> Any:
+    now = _current()
+    plan = layer_plans(now.hooks.encoding)[layer]
+    x = args[0] if args else named["hidden_states"]
+    x = before_sublayer(x, plan, now.in_layer(layer), module, sublayer)
+    now.inputs[sublayer] = x
+    return ((x, *args[1:]), named) if args else (args, {**named, "hidden_states": x})
 
 
 def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **given: Any
 ) -> tuple[Tensor, None]:
-    """What transformers calls in each layer. It gives no mask."""
+    """What each layer calls: q [B, H, T, d], and k and v [B, G, T, d] -> [B, T, H, d]"""
     if given.get("softcap") or given.get("s_aux") is not None:
         raise NotImplementedError("its attention caps its logits or has sinks")
-    q = q * ((given.get("scaling") or q.shape[-1] ** -0.5) * q.shape[-1] ** 0.5)
-    out = given["posx_attend"](q, k, v, module.layer_idx, given.get("sliding_window"))
-    return out.transpose(1, 2), None
-
-
-def _without_rotation(rotary: Any, given: Any, output: Any) -> tuple[Tensor, Tensor]:
-    """The cosines and sines of no angle. Any gain that the model was trained with stays."""
-    return torch.full_like(output[0], rotary.attention_scaling), torch.zeros_like(output[1])
-
-
-def own_encoding(model: PretrainedModel, train_length: int, separators: tuple[int, ...]) -> RoPE:
-    """The model's RoPE as posx's. Raises InputError unless that gives the model's own logits."""
-    try:
-        encoding = _as_rope(model, train_length, separators)
-        _check(model, encoding)
-    except torch.OutOfMemoryError:
-        raise
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"test-time methods don't work on {model.card.label}, since posx can't reproduce its "
-            f"attention ({error}); drop eval.extend to score it as it is"
-        ) from error
-    return encoding
-
-
-def _as_rope(model: PretrainedModel, train_length: int, separators: tuple[int, ...]) -> RoPE:
-    card, config, rotary = model.card, model.network.config, model.network.base_model.rotary_emb
-    if rotary.rope_type in ("dynamic", "longrope"):
-        raise NotImplementedError(f"its {rotary.rope_type} RoPE changes with the input's length")
-    head = getattr(config, "head_dim", None) or config.hidden_size // card.heads
-    turned, base = 2 * len(rotary.inv_freq), config.rope_parameters["rope_theta"]
-    last = train_length - 1
-    sizes = Sizes(card.heads * head, card.heads, card.layers, train_length, last, last, separators)
-    options = RoPE.Options.model_validate(
-        {"base": base, "layout": "half", "fraction": turned / head}
-    )
-    if rotary.rope_type == "default":
-        return RoPE(options, sizes).eval()
-    encoding = _RescaledRoPE(options, sizes).eval()
-    encoding.scales = rotary.inv_freq.cpu() / frequencies(turned, base, torch.device("cpu"))
-    return encoding
-
-
-@torch.inference_mode()
-def _check(model: PretrainedModel, encoding: RoPE) -> None:
-    network, trial = model.network, WithEncoding(model, encoding)
-    ids = torch.tensor([model.tokenizer(_SAMPLE)["input_ids"]], device=network.device)
-    unturned = WithEncoding(model, Encoding(encoding.options, encoding.sizes))
-    own = model.logits(ids, ids.shape[1]).log_softmax(-1)
-    ours, without = (
-        (other.logits(ids, ids.shape[1], ids).log_softmax(-1) - own).abs().mean().item()
-        for other in (trial, unturned)
-    )
-    if not ours < _TOLERANCE[network.dtype] * without:
-        rounding = ", which float32 may mend" * (network.dtype != torch.float32)
-        raise ValueError(f"on a short input, its log-probabilities differ by {ours:.2g}{rounding}")
-    # A window that lies only in the model's mask would not show on a short input.
-    kinds = set(getattr(network.config, "layer_types", None) or [])
-    if not kinds and getattr(network.config, "sliding_window", None):
-        kinds = {"sliding_attention"}
-    known = {"full_attention", "sliding_attention"} if any(trial.windows) else {"full_attention"}
-    if kinds - known:
-        raise NotImplementedError(f"it has layers of the kinds {', '.join(sorted(kinds))}")
+    if given.get("dropout"):
+        raise InputError("an extended model has no attention dropout; call model.eval()")
+    now = _current()
+    hooks = now.hooks
+    layer = module.layer_idx
+    window = given.get("sliding_window") or None
+    hooks.windows.add(window)
+    plans = layer_plans(hooks.encoding)
+    plan = plans[layer].narrowed(window)
+    skipped = 0
+    mixes_tokens = "before_sublayer" in plan.hooks or not plan.attends
+    if hooks.last and layer == len(plans) - 1 and not mixes_tokens:
+        skipped = q.shape[2] - hooks.last  # nothing reads this layer's output at earlier tokens
+    q = q[:, :, skipped:] * ((given.get("scaling") or q.shape[-1] ** -0.5) * q.shape[-1] ** 0.5)
+    alive = context.current().on_block  # each layer reports its own pairs as it ends
+    with context.attention_context(on_block=lambda _: alive(0)):
+        new = now.in_layer(layer)
+        out = attend_heads(q, k, v, plan, new, module, inputs=now.inputs["attention"])
+    return F.pad(out, (0, 0, skipped, 0)).transpose(1, 2), None

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from posx import devices
-from posx.config.pretrained import KEY, ModelCard
+from posx.config.pretrained import ADDED_SCALINGS, KEY, ModelCard
 from posx.errors import FileError, InputError, PosxError
 
 _WEIGHTS = "model*.safetensors"
@@ -27,6 +27,7 @@ _FILES = [
     "*.model",
     "*_tokens*.json",
 ]
+_ADAPTER = "adapter_config.json"
 _SAFELY = {"trust_remote_code": False, "local_files_only": True}
 
 
@@ -36,9 +37,8 @@ def describe(name: str | Path) -> ModelCard:
         folder = Path(name)
         revision = None
         if isinstance(name, str):
-            from huggingface_hub import hf_hub_download
-
-            folder = Path(hf_hub_download(name, "config.json")).parent
+            with _without_bars(transformers):
+                folder = _download(name, name.partition("@")[2] or None, ["config.json", _ADAPTER])
             revision = folder.name
         config = _read_config(transformers, folder, name)
         with torch.device("meta"):
@@ -51,7 +51,7 @@ def describe(name: str | Path) -> ModelCard:
             if not cached:
                 _refuse_hopeless_download(name, parameters)
             with _without_bars(transformers) if cached else nullcontext():
-                _download(str(name), revision)
+                _download(str(name), revision, _FILES)
         config = config.get_text_config()
         embedding = weightless.get_input_embeddings()
         length = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
@@ -66,8 +66,15 @@ def describe(name: str | Path) -> ModelCard:
             heads=getattr(config, "num_attention_heads", 1),
             length=length,
             has_position_table=length is not None and _has_table(weightless, length),
-            rope=hasattr(getattr(weightless.base_model, "rotary_emb", None), "inv_freq"),
+            rope=has_rope(config),
+            scaling=_added_scaling(config),
+            squares=_count_squares(config, weightless._supports_sdpa),
         )
+
+
+def has_rope(config: Any) -> bool:
+    rotates = any(getattr(config, key, None) for key in ("rope_parameters", "rotary_dim"))
+    return rotates and not getattr(config, "alibi", False)
 
 
 def load(card: ModelCard, dtype: torch.dtype) -> tuple[Any, Any]:
@@ -95,13 +102,18 @@ def load(card: ModelCard, dtype: torch.dtype) -> tuple[Any, Any]:
         return network.eval(), tokenizer
 
 
+def load_config(card: ModelCard) -> Any:
+    with _loading(card.name) as transformers:
+        return _read_config(transformers, _folder_of(card), card.name)
+
+
 def _folder_of(card: ModelCard) -> Path:
     """A model that was downloaded once needs no network."""
     for offline in (True, False):
         with suppress(FileNotFoundError) if offline else nullcontext():
-            folder = (
-                _download(card.name, card.revision, offline) if card.revision else Path(card.name)
-            )
+            folder = Path(card.name)
+            if card.revision:
+                folder = _download(card.name, card.revision, _FILES, offline)
             if any(folder.glob(_WEIGHTS)) and _hash(folder, card.name) == card.hash:
                 return folder
     raise FileError(
@@ -111,6 +123,11 @@ def _folder_of(card: ModelCard) -> Path:
 
 
 def _read_config(transformers: Any, folder: Path, name: str | Path) -> Any:
+    if (folder / _ADAPTER).exists():
+        raise InputError(
+            f"{name} has an adapter such as LoRA ({_ADAPTER}), which posx doesn't apply; "
+            "merge it with peft's merge_and_unload, and give a folder from save_pretrained"
+        )
     if not (folder / "config.json").is_file():
         raise InputError(f"{name} has no config.json; give a folder that save_pretrained wrote")
     stated = json.loads((folder / "config.json").read_bytes())
@@ -146,10 +163,33 @@ def _read_config(transformers: Any, folder: Path, name: str | Path) -> Any:
 
 def _has_table(weightless: Any, length: int) -> bool:
     """OPT's table has two rows to spare, and GPT-J keeps its sines in a buffer."""
+    if weightless.config.model_type == "mpt":  # which builds its table of biases in each pass
+        return True
+    if any(hasattr(module, "make_weights") for module in weightless.modules()):  # as XGLM's grows
+        return False
     others = set(weightless.modules()) - {weightless.get_input_embeddings()}
     tables = [module.weight for module in others if isinstance(module, nn.Embedding)]
     tables += [buffer for buffer in weightless.buffers() if buffer.ndim > 1]
     return any(0 <= table.shape[-2] - length <= 2 for table in tables)
+
+
+def _added_scaling(config: Any) -> str | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ADDED_SCALINGS:
+        return None
+    factor = rope["factor"]
+    if factor is None:
+        factor = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    return f"{rope['rope_type']} x{factor:g}"
+
+
+def _count_squares(config: Any, fused: bool) -> int:
+    """A window takes a mask, and eager attention takes each head's scores before and after."""
+    heads = getattr(config, "num_attention_heads", 0)
+    if heads and (not fused or getattr(config, "alibi", False)):
+        return 3 * heads + 2
+    limits = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
+    return 2 if any(limits) else 0
 
 
 def _refuse_hopeless_download(name: str | Path, parameters: int) -> None:
@@ -159,15 +199,21 @@ def _refuse_hopeless_download(name: str | Path, parameters: int) -> None:
         raise InputError(
             f"{name} needs {2 * parameters / 1e9:,.1f} GB even in bf16, and this machine has "
             f"{room / 1e9:,.1f} GB; choose a smaller model, or if it is to run elsewhere, "
-            f"first run `hf download {name}`"
+            f"first run `hf download {str(name).replace('@', ' --revision ')}`"
         )
 
 
-def _download(name: str, revision: str, offline: bool = False) -> Path:
+def _download(name: str, revision: str | None, files: list[str], offline: bool = False) -> Path:
     from huggingface_hub import snapshot_download
 
-    wanted: dict[str, Any] = {"allow_patterns": _FILES, "ignore_patterns": "*/*"}
-    return Path(snapshot_download(name, revision=revision, local_files_only=offline, **wanted))
+    folder = snapshot_download(
+        name.partition("@")[0],
+        revision=revision,
+        allow_patterns=files,
+        ignore_patterns="*/*",
+        local_files_only=offline,
+    )
+    return Path(folder)
 
 
 def _hash(folder: Path, name: str | Path) -> str:
@@ -221,9 +267,14 @@ def _loading(name: str | Path) -> Iterator[Any]:
     except PosxError:
         raise
     except errors.GatedRepoError as error:
+        repository = str(name).partition("@")[0]
         raise InputError(
-            f"{name} is gated; accept its terms at https://huggingface.co/{name}, "
+            f"{name} is gated; accept its terms at https://huggingface.co/{repository}, "
             "and run `hf auth login`"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"{name} names a revision that the model lacks; after @ comes a branch, tag or commit"
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise InputError(

@@ -15,7 +15,14 @@ from posx.tasks.streams import Integers, Stream
 from posx.tasks.text import Text
 
 _PIECE = 2**16  # bytes that are tokenized at a time
+_MARGIN = 1024  # bytes on each side of a piece, so that its edges cut no word
 _CONTINUATION = 16  # tokens, for `posx predict`
+
+
+def first_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before each text, such as a BOS."""
+    marked = tokenizer("a", return_special_tokens_mask=True)
+    return marked["input_ids"][: marked["special_tokens_mask"].index(0)]
 
 
 def symbol_tokens(tokenizer: Any, wanted: int) -> list[int]:
@@ -48,8 +55,8 @@ def _exact_copy(tokenizer: Any) -> Any:
 class TokenizedText(Task):
     """The text task. An example's targets are the tokens that end in its last `scored` bytes.
 
-    The corpus is tokenized in pieces that have fixed places in it. So no boundary moves with the
-    length, and a longer example only adds context.
+    The corpus is tokenized in overlapping pieces that have fixed places in it. So no token changes
+    with the length, and a longer example only adds context.
     """
 
     fixed_targets = limits.LENGTH  # only the targets are scored, however many they are
@@ -63,13 +70,16 @@ class TokenizedText(Task):
         self.vocab_size = len(tokenizer)
         self.report_metrics = text.report_metrics
         self.baseline_name = text.baseline_name
+        self._tokenizer = tokenizer
         self._exact = _exact_copy(tokenizer)
         self._piece = lru_cache(maxsize=256)(self._tokenize)
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
         tokens, targets = blank_examples(random.count, length, 0)
         for row, end in enumerate(self.text.ends(random)):
-            scored = len(self._targets(random.split, end)[0])
+            answer, (first, last) = self._targets(random.split, end)
+            self._require_round_trip(self.text.corpus.window(random.split, last, last - first))
+            scored = len(answer)
             if scored > length:
                 raise InputError(f"the targets take more than {length} tokens; lower task.scored")
             window = self._window(random.split, end, length + 1)[0]
@@ -90,13 +100,26 @@ class TokenizedText(Task):
         return 1 / self.vocab_size
 
     def read_typed(self, text: str) -> list[int]:
-        return self._exact.encode(text).ids
+        return self._tokenizer(text, add_special_tokens=False)["input_ids"]
 
     def as_prompt(self, typed: list[int]) -> tuple[list[int], int]:
         return typed, _CONTINUATION
 
     def spell_tokens(self, tokens: list[int]) -> str:
         return self._exact.decode(tokens, skip_special_tokens=False)
+
+    def _require_round_trip(self, raw: bytes) -> None:
+        """A tokenizer that loses text has less to predict, so its bits per byte are too low."""
+        text = f".{_as_text(raw)}."  # tokenizers may add or drop a space at either end
+        back = self.spell_tokens(self._exact.encode(text).ids).strip(" ")
+        if back != text:
+            wrong = next((n for n, own in enumerate(text) if back[n : n + 1] != own), len(text))
+            at = max(1, wrong - 5)
+            raise InputError(
+                f"the model's tokenizer loses text, so it has no bits per byte here: "
+                f"{text[at : at + 20]!a} comes back as {back[at : at + 20]!a}; "
+                "set task.path to text that it keeps whole"
+            )
 
     def _targets(self, split: str, end: int) -> tuple[Integers, tuple[int, int]]:
         """The tokens, at least one, and the offsets in the split of their first and last edge."""
@@ -143,17 +166,22 @@ class TokenizedText(Task):
     def _tokenize(self, split: str, start: int) -> tuple[Integers, Integers]:
         """A piece's tokens, and the offset in the split at which each of them ends."""
         corpus = self.text.corpus
-        stop = min(start + _PIECE, len(corpus.span(split)))
-        raw = corpus.window(split, stop, stop - start)
-        # A byte that is not UTF-8, as in a character that a piece's edge cuts, becomes a "?".
-        text = raw.decode(errors="surrogateescape").encode(errors="replace").decode()
-        if text.count("?") - raw.count(b"?") > 6 + len(raw) / 1000:
-            raise InputError(f"a tokenizer needs UTF-8; convert {self.text.describe_data()} to it")
+        size = len(corpus.span(split))
+        first = max(0, start - _MARGIN)
+        last = min(start + _PIECE + _MARGIN, size)
+        raw = corpus.window(split, last, last - first)
+        text = _as_text(raw)
         encoded = self._exact.encode(text)
         continues = np.frombuffer(text.encode(), np.uint8) & 0xC0 == 0x80
         character_starts = np.append(np.flatnonzero(~continues), len(raw))
-        ends = character_starts[[end for _, end in encoded.offsets]]
-        return np.array(encoded.ids, np.int64), start + ends
+        ends = first + character_starts[[end for _, end in encoded.offsets]]
+        own = (start < ends) & (ends <= start + _PIECE)
+        return np.array(encoded.ids, np.int64)[own], ends[own]
+
+
+def _as_text(raw: bytes) -> str:
+    """Each byte of a character that an edge cuts becomes a "?"."""
+    return raw.decode(errors="surrogateescape").encode(errors="replace").decode()
 
 
 class TokenizedNeedle(TokenizedText):
