@@ -109,6 +109,7 @@ def test_a_stored_study_opens_whole(cli, release):
     copy_study(release)
     stored = pd.read_csv("results/results.csv")
     stored["settings"] = [json.dumps({"recipe": 1, **json.loads(text)}) for text in stored.settings]
+    stored["settings"] = stored.settings.str.replace("/tmp/study/", "")
     stored["solved"] = stored.solved.where(stored.status != "pending")  # which has no verdict
     for source in ("results/results.csv", "results"):
         cli("report", source, "--out", "again", "--tables-only")

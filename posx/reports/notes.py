@@ -248,10 +248,11 @@ def furthest(panel: Panel, score: str) -> str:
     kept = _kept(metric, start)
     if metric.learned_at and any(series.level(score) != metric for series in leading):
         kept = f"at {metric.learned_at:.0%} or more of its value at {start}"
+    meaning = f"Reach is how far the mean {metric.title} stays {kept}"
     if not any(length > start for series in panel.series for length in series.counted):
-        return f"Reach is how far the mean {metric.title} stays {kept}; no longer test has a score."
+        return f"{meaning}; no longer test has a score."
     if reach <= start:
-        return f"No row reaches past {start} tokens, that is, keeps its mean {metric.title} {kept}."
+        return f"No row reaches past {start} tokens. {meaning}."
     who = _named(leading) + (" reaches" if len(leading) == 1 else " reach")
     if len(panel.series) > 1:
         who += " furthest"

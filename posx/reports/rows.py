@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from posx.config.identity import Variant, card_of
+from posx.config.identity import Variant, card_of, longest_trained
 from posx.config.parse import decode
 from posx.errors import InputError
 from posx.reports.settings import named, parsed
@@ -165,8 +165,7 @@ def variant_columns(variant: Variant) -> dict[str, Any]:
 
 def checked_row(columns: dict[str, Any]) -> Row:
     """Reads each column of JSON now, so that an odd value is blamed on its own file."""
-    row = Row.model_validate(columns)
-    _check_json(row.settings, row.code)
+    row = Row.model_validate(columns | _from_settings(columns["settings"], columns["code"]))
     check_metrics(row.metrics.split())
     _ = row.scored_as, row.needles
     faults = "; ".join(correction.fault for correction in row.corrections)
@@ -174,8 +173,16 @@ def checked_row(columns: dict[str, Any]) -> Row:
 
 
 @cache
-def _check_json(settings: str, code: str) -> None:
-    named(check_settings(parsed(settings)), parsed(code))
+def _from_settings(settings: str, code: str) -> dict[str, Any]:
+    """The columns that only repeat a setting, so that a typo in one can't move a score."""
+    stored = check_settings(parsed(settings))
+    named(stored, parsed(code))
+    return {
+        "task": Path(stored["task"]["name"]).stem,
+        "encoding": Path(stored["encoding"]["name"]).stem,
+        "seed": stored["seed"],
+        "train_length": longest_trained(stored),
+    }
 
 
 def explain(error: Exception) -> str:
@@ -248,6 +255,9 @@ def read_csv(path: Path) -> list[Row]:
     try:
         header = [name.strip().lower() for name in next(reader)]
         for line in reader:
+            is_unended = start + reader.line_num == len(lines) and lines[-1][-1] not in "\r\n"
+            if is_unended and 1 < len(line) < len(header):
+                raise csv.Error("its last line is cut short")
             values = [_ADDED_QUOTE.sub(r"\1", value.strip()) for value in line]
             if any(values):
                 cells = {key: value for key, value in zip(header, values, strict=False) if value}

@@ -109,7 +109,10 @@ def _rows(
             outcome = {**_why_missing(status, reason), "examples": request.most_examples}
         asked = {**variant_columns(request.variant), "length": request.length}
         # These methods replace the untrained rows that the note on learned positions is about.
-        if shared["encoding"] != "learned" or request.extend not in ("clamp", "interpolate"):
+        if record.settings["encoding"]["name"] != "learned" or request.extend not in (
+            "clamp",
+            "interpolate",
+        ):
             asked["note"] = record.note or None
         if "path" in request.variant.task or outcome.get("data"):
             asked["data"] = outcome.get("data")
@@ -138,12 +141,8 @@ def _score_columns(score: Score, record: RunRecord) -> dict[str, Any]:
 
 def _run_columns(record: RunRecord) -> dict[str, Any]:
     settings = record.settings
-    columns = {
+    columns: dict[str, Any] = {
         "run": record.name,
-        "task": Path(settings["task"]["name"]).stem,
-        "encoding": Path(settings["encoding"]["name"]).stem,
-        "seed": settings["seed"],
-        "train_length": longest_trained(settings),
         "label": plain(settings.get("label") or "") or record.encoding_label,
         "task_label": record.task_label,
         "metrics": " ".join(record.metrics),
@@ -159,4 +158,6 @@ def _run_columns(record: RunRecord) -> dict[str, Any]:
         columns["provenance"] = (
             f"posx {began.posx}, torch {began.torch}, {began.hardware}, threads {began.threads}"
         )
+        if began.stack and began.stack > 1:  # which changes the rounding, as threads do
+            columns["provenance"] += f", stack {began.stack}"
     return columns

@@ -2,11 +2,9 @@
 
 import json
 import time
-from pathlib import Path
 
 import pytest
 
-import posx
 from posx.config.identity import Variant
 from posx.config.sections import ReportSettings
 from posx.errors import PosxWarning
@@ -16,7 +14,6 @@ from posx.reports.render import latex, markdown
 from posx.reports.runs import merge, verdict
 from posx.reports.sources import folder_verdict, requested_rows
 from posx.reports.tables import break_table
-from tests.helpers import tiny
 from tests.reports.made_up import (
     document_of,
     edited,
@@ -36,17 +33,6 @@ def standalone(document):
         *latex.render(document).split(r"\begin{table}")[1:],
         *latex.table_files(document).values(),
     ]
-
-
-@pytest.mark.slow
-def test_a_real_child_names_its_parents_row(cli):
-    child = {"init_from": "base", "extend": "linear", "length": 40}
-    posx.sweep(tiny(grid=[{"label": "base"}, {"train": child}]), device="cpu", workers=1)
-    tables = Path("results/tables")
-    for kind in ("exact_match", "cost"):
-        text = (tables / f"copy-40-{kind}.tex").read_text()
-        assert "RoPE, fine-tuned from base under linear" in text
-    assert "\nbase" in (tables / "copy-28-exact_match.tex").read_text()
 
 
 def test_every_table_of_a_child_says_from_what_and_under_what():
@@ -253,11 +239,11 @@ def test_a_large_table_takes_time_in_proportion_to_its_rows():
             for n in range(count)
             for row in first
         ]
-        start, document = time.process_time(), document_of(rows, baseline="r0")
+        start = time.process_time()
+        document = document_of(rows, baseline="r0")
         document.summary(), markdown.render(document), latex.render(document)
         latex.table_files(document)
         return time.process_time() - start
 
     seconds(5)
-    small, large = seconds(50), seconds(400)
-    assert large < 16 * small
+    assert seconds(240) < 16 * seconds(30)

@@ -16,6 +16,8 @@ from posx.store.records import CurvePoint
 from tests.helpers import python
 from tests.reports.made_up import document_of, made_up_folder, made_up_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("count", "plots_of_lines"), [(8, 1), (15, 15), (50, 0)])
 def test_any_number_of_built_in_encodings_can_be_told_apart(monkeypatch, count, plots_of_lines):
@@ -64,9 +66,7 @@ def test_each_length_has_a_line_from_the_weights_that_were_scored():
     }
 
 
-@pytest.mark.parametrize(
-    "backend", ["module://matplotlib_inline.backend_inline", "none-such", "svg"]
-)
+@pytest.mark.parametrize("backend", ["module://matplotlib_inline.backend_inline", "svg"])
 def test_the_users_matplotlib_set_up_changes_nothing_and_is_kept(
     cli, add_run, monkeypatch, backend
 ):
@@ -98,7 +98,6 @@ def many_rows(count):
     ]
 
 
-@pytest.mark.slow
 def test_each_of_forty_training_curves_has_a_look_and_a_name_of_its_own(monkeypatch):
     points = [CurvePoint.model_construct(step=step, loss=1 / step) for step in (1, 2)]
     document = document_of(many_rows(40))

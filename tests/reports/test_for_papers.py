@@ -10,9 +10,10 @@ import pytest
 from scipy import stats
 
 import posx
+from posx.reports.plots.figures import draw
 from posx.tasks.metrics import LOSS
 from tests.helpers import documented, tiny, write_config
-from tests.reports.made_up import made_up_folder, markdown, paired
+from tests.reports.made_up import document_of, made_up_folder, made_up_rows, markdown, paired
 
 
 def seeds(encoding, *scores, **overrides):
@@ -149,9 +150,11 @@ def test_score_against_a_setting_is_in_numeric_order(cli):
     assert "did you mean" in cli("report", "--x", "encoding.bas", expect=2).err
 
 
+@pytest.mark.slow
 def test_close_lengths_do_not_print_their_ticks_over_each_other():
-    posx.sweep(tiny(), lengths=[29, 30, 31, 60, 61, 400])
-    figure = posx.figures()["copy-28-exact_match"]
+    (first,) = made_up_rows([1])
+    rows = [first.model_copy(update={"length": n}) for n in (64, 65, 66, 140, 141, 900)]
+    figure = draw(document_of(rows))["copy-64-exact_match"].figure
     figure.draw_without_rendering()
     boxes = [label.get_window_extent() for label in figure.axes[0].get_xticklabels()]
     assert len(boxes) == 3 and not any(a.overlaps(b) for a, b in pairwise(boxes))

@@ -94,8 +94,9 @@ def test_a_csv_without_the_header_is_refused():
         lambda text: text.replace("task_label", "Task_Label").replace("run,", " RUN ,", 1),
         lambda text: text.replace("\n", "\n   \n"),
         lambda text: text.replace(",copy,", ",copy ,", 1),
+        lambda text: text.replace(",copy,rope,", ",Copy,rope.,", 1),
     ],
-    ids=["header", "spaces", "cell"],
+    ids=["header", "spaces", "cell", "case"],
 )
 def test_a_csv_that_was_typed_in_gives_the_same_rows(change):
     rows = made_up_rows([1, 0.5])

@@ -1,6 +1,7 @@
 """report.html in chromium, as a reader uses it."""
 
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -13,13 +14,13 @@ from playwright.sync_api import expect, sync_playwright
 import posx
 from posx.config.sections import ReportSettings
 from posx.reports.render import html
-from posx.reports.rows import read_csv
-from tests.helpers import ROOT
+from tests.helpers import SIX
 from tests.reports.made_up import (
     document_of,
     fine_tuned,
     made_up_folder,
     made_up_rows,
+    seeds,
 )
 
 pytestmark = pytest.mark.needs("chromium")
@@ -30,10 +31,36 @@ LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 360, "height": 700}
 SIZES = pytest.mark.parametrize("size", [LAPTOP, PHONE], ids=["laptop", "phone"])
 
 
+def falling(task, encodings, lengths=7):
+    """Scores that fall with length, each encoding's at its own rate, and that end in ties."""
+    rows = []
+    for place, encoding in enumerate(encodings):
+        scores = [max(0, 1 - step / (2 + place)) for step in range(lengths)]
+        rows += seeds(scores, {"task": task, "encoding": encoding}, count=2)
+    return rows
+
+
+def text_rows():
+    rows = []
+    for encoding, start, rise in (("shaw", 2, 0.02), ("alibi", 2.2, 0.01), ("nope", 2.85, 0.2)):
+        columns = {"metrics": "bits_per_byte", "baseline": "bigram", "baseline_bits": 3.468}
+        for row in seeds([0] * 5, {"encoding": encoding}, **columns):
+            bits = start + rise * math.log2(row.length / 64) + 0.02 * (row.seed - 1)
+            rows.append(row.model_copy(update={"bits_per_byte": bits}))
+    return rows
+
+
 @cache
-def published(name, baseline=None, intervals=False):
-    rows = read_csv(ROOT / "results" / "published" / name / "results.csv")
-    return html.page(document_of(rows, baseline=baseline, look=ReportSettings(intervals=intervals)))
+def report(name, baseline=None, **look):
+    if name == "text":
+        rows = text_rows()
+    elif name == "wide":
+        rows = falling(
+            "copy", ["xl", "fox", *({"name": "rope", "base": n} for n in range(2, 23))], 4
+        )
+    else:
+        rows = falling("copy", SIX) + falling("recall", SIX) + falling("reverse", ["rope"])
+    return html.page(document_of(rows, baseline=baseline, look=ReportSettings(**look)))
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +114,7 @@ def to_chart(page):
 
 
 def test_menu_chart_and_tables_agree_after_back_and_reload(visit):
-    page = visit(published("main"))
+    page = visit(report("main"))
 
     def agree(title):
         expect(seen(page, "figure")).to_contain_text(title)
@@ -101,15 +128,15 @@ def test_menu_chart_and_tables_agree_after_back_and_reload(visit):
     for move in (page.go_back, page.reload):
         move()
         agree("recall, trained at 64: token accuracy (teacher-forced)")
-    page.get_by_role("link", name="copy, trained at 256").click()
-    agree("copy, trained at 256: exact match")
+    page.get_by_role("link", name="reverse, trained at 64").click()
+    agree("reverse, trained at 64: exact match")
     page.go_back()
     agree("recall, trained at 64: token accuracy (teacher-forced)")
 
 
 @SIZES
 def test_each_mark_reads_as_its_cell_with_all_that_coincide(visit, size):
-    page = visit(published("main"), size)
+    page = visit(report("main"), size)
     to_chart(page)
     cells = seen(page, "table").first.evaluate("""table => Object.fromEntries(
         [...table.tBodies[0].rows].flatMap(row => [...row.cells].map((cell, n) => [
@@ -118,7 +145,7 @@ def test_each_mark_reads_as_its_cell_with_all_that_coincide(visit, size):
     spots = marks(page).evaluate_all("""marks => marks.map(mark => {
         const { x, y, width, height } = mark.getBoundingClientRect();
         return [mark.getAttribute("aria-label"), x + width / 2, y + height / 2] })""")
-    assert len(spots) > 50
+    assert len(spots) > 40
     for text, x, y in {(round(x), round(y)): (text, x, y) for text, x, y in spots}.values():
         page.mouse.move(x, y)
         read = seen(page, "output").inner_text()
@@ -131,7 +158,7 @@ def test_each_mark_reads_as_its_cell_with_all_that_coincide(visit, size):
 
 @SIZES
 def test_the_read_out_is_in_view_and_never_stale(visit, size):
-    page = visit(published("wider"), size)
+    page = visit(report("wide"), size)
     to_chart(page)
     for mark in (marks(page, "xl at").first, marks(page, "xl at").last):
         assert "xl at" in point_at(page, mark)
@@ -149,26 +176,26 @@ def test_the_read_out_is_in_view_and_never_stale(visit, size):
 
 
 def test_a_tap_or_the_arrow_keys_read_a_mark(visit):
-    page = visit(published("text"), PHONE, has_touch=True)
+    page = visit(report("text"), PHONE, has_touch=True)
     to_chart(page)
     page.touchscreen.tap(*centre(marks(page, "nope at 64")))
-    expect(seen(page, "output")).to_contain_text("nope at 64: 2.854")
+    expect(seen(page, "output")).to_contain_text("nope at 64: 2.850")
     seen(page, "figure > svg").press("ArrowRight")
-    expect(seen(page, "output")).to_contain_text("nope at 128: 3.303")
+    expect(seen(page, "output")).to_contain_text("nope at 128: 3.050")
 
 
 @SIZES
 def test_the_text_report_gives_its_answer_on_the_first_screen(visit, size):
-    page = visit(published("text", baseline="alibi"), size)
+    page = visit(report("text", baseline="alibi"), size)
     summary = page.locator("#summary")
     expect(summary).to_be_in_viewport(ratio=1)
-    for part in ("Lower is better", "2.087 (shaw)", "3.468 for bigram"):
+    for part in ("Lower is better", "2.080 (shaw)", "3.468 for bigram"):
         assert part in summary.inner_text()
     assert re.search(r"Better than alibi at 1024: shaw.* Worse .*nope", summary.inner_text())
 
 
 def test_a_loss_axis_fits_the_rows_that_are_shown_with_the_best_on_top(visit):
-    page = visit(published("text"))
+    page = visit(report("text"))
     to_chart(page)
 
     def lowest_tick():
@@ -178,11 +205,11 @@ def test_a_loss_axis_fits_the_rows_that_are_shown_with_the_best_on_top(visit):
     top = "([x, y]) => document.elementFromPoint(x, y).getAttribute('aria-label')"
     assert page.evaluate(top, centre(marks(page, "shaw at 256"))).startswith("shaw")
     page.get_by_role("button", name="only nope").click()
-    assert 2.8 <= lowest_tick() <= 2.9
+    assert lowest_tick() == 3
 
 
 def test_series_are_told_apart_and_chosen_with_all_none_and_only(visit):
-    page = visit(published("wider"))
+    page = visit(report("wide"))
     looks = seen(page, "figure .series").evaluate_all("""groups => groups.map(group => {
         const { stroke, strokeDasharray } = getComputedStyle(group.querySelector("polyline"));
         return stroke + strokeDasharray })""")
@@ -225,7 +252,7 @@ def test_every_task_and_column_is_printed_and_folded_tables_stay_folded(visit):
 
 
 def test_a_phone_has_readable_labels_and_keeps_the_row_names(visit):
-    page = visit(published("main"), PHONE)
+    page = visit(report("main"), PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     ticks = [text.bounding_box() for text in seen(page, "figure text").all()]
     assert min(box["height"] for box in ticks) >= 12
@@ -236,11 +263,7 @@ def test_a_phone_has_readable_labels_and_keeps_the_row_names(visit):
 
 
 def test_a_dark_theme_has_text_and_lines_that_stand_out(visit):
-    rows = read_csv(ROOT / "results" / "published" / "wider" / "results.csv")
-    document = document_of(
-        [r for r in rows if r.task == "copy"], look=ReportSettings(highlight="xl")
-    )
-    page = visit(html.page(document), color_scheme="dark")
+    page = visit(report("wide", highlight="xl"), color_scheme="dark")
     paper, ink, *lines = page.evaluate("""() => {
         const pen = document.createElement("canvas").getContext("2d", {willReadFrequently: true});
         const body = getComputedStyle(document.body);
@@ -258,16 +281,14 @@ def test_a_dark_theme_has_text_and_lines_that_stand_out(visit):
 
 
 def test_intervals_are_drawn_when_asked_for_and_where_the_table_says(visit):
-    assert not visit(published("text")).locator("polygon").count()
-    page = visit(published("text", intervals=True))
+    assert not visit(report("text")).locator("polygon").count()
+    page = visit(report("text", intervals=True))
     page.get_by_role("button", name="only nope").click()
     (_, top), (_, bottom) = (centre(marks(page, f"nope at {n}")) for n in (1024, 64))
     texts = " ".join(marks(page).evaluate_all("marks => marks.map(mark => mark.ariaLabel)"))
     ends = [float(end) for pair in re.findall(r"\[(\S+), (\S+)\]", texts) for end in pair]
     height = seen(page, "figure polygon").bounding_box()["height"]
-    assert height / (bottom - top) * (3.593 - 2.854) == pytest.approx(
-        max(ends) - min(ends), abs=0.03
-    )
+    assert height / (bottom - top) * (3.65 - 2.85) == pytest.approx(max(ends) - min(ends), abs=0.03)
 
 
 def test_a_tiny_negative_difference_has_no_minus(visit):
