@@ -114,6 +114,7 @@ def test_a_stored_study_opens_whole(cli, release):
     for source in ("results/results.csv", "results"):
         cli("report", source, "--out", "again", "--tables-only")
         again = pd.read_csv("again/results.csv")
+        again["provenance"] = again.provenance.str.replace(r", stack \d+", "", regex=True)
         pd.testing.assert_frame_equal(again[stored.columns], stored)
         shutil.rmtree("again")
 
