@@ -68,8 +68,10 @@ if "predict" in arguments.only:
     layer.predict(device)
 if "decode" in arguments.only:
     layer.decode(device)
+    layer.padded_batch(device)
 if "layer" in arguments.only:
     layer.real_size(device)
+    layer.packed_documents(device)
 if "structure" in arguments.only:
     structure.run(device)
 if "recurrence" in arguments.only:

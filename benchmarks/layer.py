@@ -17,7 +17,10 @@ from posx.model.generate import decode_greedily
 
 ENCODINGS = ["rope", "alibi", "t5"]
 STEPS = 32  # tokens decoded in each round
-WIDTH, HEADS, LENGTH = 512, 8, 2048
+WIDTH = 512
+HEADS = 8
+LENGTH = 2048
+SERVING_WIDTH = 256
 
 
 @torch.no_grad()
@@ -48,7 +51,8 @@ def _each_from_the_start(model, tokens, lengths):
 
 
 def _our_steps(config, prompt):
-    model, cache = new_model(config).to(prompt.device).eval(), posx.Cache()
+    model = new_model(config).to(prompt.device).eval()
+    cache = posx.Cache()
     model(prompt, last=1, cache=cache)
     return lambda: [model(prompt[:, -1:], cache=cache) for _ in range(STEPS)]
 
@@ -75,10 +79,8 @@ def decode(device):
     for name in ENCODINGS:
         config = default_config(name, "copy")
         for context in (512, 4096):
-            prompt, settings = (
-                torch.randint(4, 68, (1, context), device=device),
-                peer.settings(config, device),
-            )
+            prompt = torch.randint(4, 68, (1, context), device=device)
+            settings = peer.settings(config, device)
             with devices.using_threads(1):
                 contenders = {
                     setting: _their_steps(config, prompt, setting) for setting in settings
@@ -93,16 +95,104 @@ def decode(device):
     print_table("Decoding one token, threads: 1", header, rows)
 
 
-def _their_layer(name, flash, device):
-    layer = Attention(WIDTH, dim_head=WIDTH // HEADS, heads=HEADS, causal=True, flash=flash).to(
-        device
-    )
+def _their_layer(name, width, flash, device):
+    """A function of x, and of how many tokens there are with the cached ones."""
+    layer = Attention(width, dim_head=width // HEADS, heads=HEADS, causal=True, flash=flash)
+    layer.to(device)
     if name == "rope":
-        rotary = RotaryEmbedding(WIDTH // HEADS).to(device)
-        return lambda x: layer(x, rotary_pos_emb=rotary(torch.arange(LENGTH, device=device)))
+        rotary = RotaryEmbedding(width // HEADS).to(device)
+
+        def rotated(x, length=LENGTH, **given):
+            return layer(x, rotary_pos_emb=rotary(torch.arange(length, device=device)), **given)
+
+        return rotated
     if name == "alibi":
-        return partial(layer, rel_pos=AlibiPositionalBias(HEADS, HEADS).to(device))
-    return partial(layer, rel_pos=RelativePositionBias(1, causal=True, heads=HEADS).to(device))
+        bias = AlibiPositionalBias(HEADS, HEADS).to(device)
+    else:
+        bias = RelativePositionBias(1, causal=True, heads=HEADS).to(device)
+    return lambda x, length=LENGTH, **given: layer(x, rel_pos=bias, **given)
+
+
+def _their_settings(name):
+    return ["no flash"] if name == "t5" else ["flash", "no flash"]
+
+
+def _our_generation(layer, x, mask):
+    """Fills a cache, and returns the steps after the prompts."""
+    cache = posx.Cache()
+    layer(x, mask=mask, cache=cache)
+    return lambda: [layer(x[:, -1:], mask=mask[:, -1:], cache=cache) for _ in range(STEPS)]
+
+
+def _their_generation(layer, x, mask):
+    cache = layer(x, x.shape[1], mask=mask, return_intermediates=True)[1]
+
+    def steps():
+        nonlocal cache, mask
+        for _ in range(STEPS):
+            mask = torch.cat([mask, mask[:, -1:]], dim=1)
+            given = {"mask": mask, "cache": cache, "return_intermediates": True}
+            cache = layer(x[:, -1:], mask.shape[1], **given)[1]
+
+    return steps
+
+
+@torch.no_grad()
+def padded_batch(device, batch=32, longest=128):
+    x = torch.randn(batch, longest, SERVING_WIDTH, device=device)
+    equal = torch.ones(batch, longest, dtype=torch.bool, device=device)
+    padded = equal.cumsum(1) > 3 * torch.arange(batch, device=device)[:, None]
+    rows = []
+    for name in ENCODINGS:
+        ours = posx.Attention(SERVING_WIDTH, HEADS, name, 512).to(device).eval()
+        prompts = {
+            "equal": partial(_our_generation, ours, x, equal),
+            "padded": partial(_our_generation, ours, x, padded),
+        }
+        for setting in _their_settings(name):
+            theirs = _their_layer(name, SERVING_WIDTH, setting == "flash", device)
+            prompts[setting] = partial(_their_generation, theirs, x, padded)
+        for part in ("the prompts", f"{STEPS} steps"):
+            with devices.using_threads(1):
+                work = prompts if part == "the prompts" else {k: f() for k, f in prompts.items()}
+                times = in_turns(work, device, 5)
+            best = fastest(times, _their_settings(name))
+            spreads = [spread(times[side]) for side in ("equal", "padded", best)]
+            ratios = [ratio(times["padded"], times[side]) for side in ("equal", best)]
+            rows.append([name, part, *spreads, *(f"{value:.2f}" for value in ratios)])
+    header = ["encoding", "part", "equal, ms", "padded, ms", "peer on padded, ms"]
+    print_table(
+        f"{batch} prompts of up to {longest} tokens, width {SERVING_WIDTH}, threads: 1",
+        [*header, "padded / equal", "padded / peer"],
+        rows,
+    )
+
+
+def packed_documents(device, count=16, tokens=4096):
+    """Documents of one length are the hard case, since their batch has no padding."""
+    equal = torch.full((count,), tokens // count)
+    uneven = equal + 12 * (2 * torch.arange(count) - count + 1)
+    rows = []
+    for name in ENCODINGS:
+        layer = posx.Attention(SERVING_WIDTH, HEADS, name, 512).to(device)
+        for lengths in (equal, uneven):
+            documents = torch.arange(count).repeat_interleave(lengths)[None].to(device)
+            mask = (torch.arange(lengths.max()) < lengths[:, None]).to(device)
+            row = torch.randn(1, tokens, SERVING_WIDTH, device=device, requires_grad=True)
+            batch = torch.randn(*mask.shape, SERVING_WIDTH, device=device, requires_grad=True)
+            contenders = {
+                "packed": partial(_both_ways, partial(layer, documents=documents), row),
+                "batch": partial(
+                    _both_ways, partial(layer, mask=None if mask.all() else mask), batch
+                ),
+            }
+            with devices.using_threads(1):
+                times = in_turns(contenders, device, 5)
+            spreads = [spread(times[side]) for side in contenders]
+            share = f"{ratio(times['packed'], times['batch']):.2f}"
+            rows.append([name, f"{lengths.min()} to {lengths.max()}", *spreads, share])
+    header = ["encoding", "lengths", "packed, ms", "as a padded batch, ms", "packed / batch"]
+    print_table(f"{tokens:,} tokens in {count} documents, both ways, threads: 1", header, rows)
 
 
 def _both_ways(layer, x):
@@ -124,10 +214,11 @@ def _peak_bytes(build, x):
 
 
 def real_size(device):
-    x, rows = torch.randn(1, LENGTH, WIDTH, device=device, requires_grad=True), []
+    x = torch.randn(1, LENGTH, WIDTH, device=device, requires_grad=True)
+    rows = []
     for name in ENCODINGS:
-        settings = ["no flash"] if name == "t5" else ["flash", "no flash"]
-        builders = {s: partial(_their_layer, name, s == "flash", device) for s in settings}
+        settings = _their_settings(name)
+        builders = {s: partial(_their_layer, name, WIDTH, s == "flash", device) for s in settings}
         builders["posx"] = lambda name=name: posx.Attention(WIDTH, HEADS, name, LENGTH).to(device)
         with devices.using_threads(1):
             times = in_turns(

@@ -70,6 +70,9 @@ def load_study(
     configs = _resolve_all(cells, partial(_stored_parent, out, trust_code))
     if not plugins.is_stored:
         check_all_used(file, configs)
+        for cell, config in zip(cells, configs, strict=True):
+            with _errors_in(cell.tree):
+                refuse_misleading(config.encoding, config.sizes)
     return Study(configs, file.slurm, file.report)
 
 
@@ -230,7 +233,6 @@ def _resolve(cell: _Cell, parent: _Parent | None) -> Config:
             config = replace(init_from.fitted(parent.config, config), parent_folder=parent.folder)
         else:
             config = resolve(cell.settings)
-        refuse_misleading(config.encoding, config.sizes)
         return with_other_data(with_fingerprint(config), partial(_absolute, cell.tree, "eval.task"))
 
 

@@ -15,10 +15,10 @@ from posx.config.parse import Node
 from posx.config.plugins import Plugin
 from posx.config.validation import under, validate
 from posx.encodings import ENCODINGS, positions
-from posx.encodings.base import Encoding, Sizes, classes_above, hooks_of
+from posx.encodings.base import EMBEDDING_HOOKS, Encoding, Sizes, classes_above, hooks_of
 from posx.encodings.methods import METHODS
 from posx.encodings.mix import Mix
-from posx.encodings.plan import LayerPlan, plan_layers, refuse_ignored
+from posx.encodings.plan import LayerPlan, claim_holds, plan_layers, refuse_ignored
 from posx.errors import InputError, OptionError, suggest, warn
 from posx.options import Options
 from posx.tasks import TASKS
@@ -139,7 +139,13 @@ def read_component(key: str, spec: Any, find_plugin: PluginFinder) -> Component:
     else:
         name = _built_in_name(key, name)
         cls = _BUILT_IN[kind][name]
-    read = validate(cls.Options, key, options, ["name"])
+    try:
+        read = validate(cls.Options, key, options, ["name"])
+    except OptionError as error:
+        # In a grid, one line may set an option for several of them.
+        if error.key.removeprefix(f"{key}.") in options.keys() - cls.Options.model_fields.keys():
+            raise OptionError(error.key, f"{error.problem} (for {name})") from error
+        raise
     if cls is Mix:
         read = read.model_copy(update={"parts": _read_parts(key, read.parts, find_plugin)})
     return Component(name, cls, read, plugin)
@@ -234,14 +240,78 @@ def _check_options_class(kind: str, cls: Any, plugin: Plugin) -> None:
 
 
 def refuse_misleading(encoding: Component, sizes: Sizes) -> None:
-    """For a newly read config. A stored run with such settings still opens."""
+    """Raises OptionError where a table's row would not show what its label says.
+
+    It is only for newly read configs, so that a stored run with such settings still opens.
+    """
+    parts = encoding.parts or [encoding]
+    with under("encoding"):
+        if encoding.options.randomized and all(map(_ignores_positions, parts)):
+            problem = f"{encoding.name} reads no position ids"
+            raise OptionError("randomized", f"{problem}, so this changes nothing; remove it")
+        relative = all(map(_ignores_shifts, parts))
+        if encoding.parts:  # what a plug-in reads of the other parts is not known
+            relative &= not any(part.plugin for part in parts)
+            relative &= not Mix.reads_rotated_heads(encoding.options, sizes)
+        if encoding.options.random_offset and relative:
+            problem = f"{encoding.name} ignores a shift of all positions"
+            raise OptionError("random_offset", f"{problem}, so this changes nothing; remove it")
+    for key, member in encoding.members("encoding").items():
+        with under(key):
+            member.cls.check_training(member.options, sizes)
+            _refuse_idle_layers(member, sizes)
+    for index, part in enumerate(encoding.parts):
+        layers = encoding.options.layers or range(sizes.layers)
+        if not any(_acts(part.plans(sizes)[layer]) for layer in layers):
+            problem = f"{part.label} does nothing in the layers of this mix; remove it"
+            raise OptionError(f"encoding.parts.{index}", problem)
+
+
+def _ignores_positions(part: Component) -> bool:
+    holds = claim_holds(part.cls, "ignores_positions", hooks_of(part.cls))
+    return holds and part.cls.ignores_positions
+
+
+def _ignores_shifts(part: Component) -> bool:
+    relative = part.cls.relative and claim_holds(part.cls, "relative", hooks_of(part.cls))
+    return _ignores_positions(part) or (relative and not part.cls.shift_exception)
+
+
+def _acts(plan: LayerPlan) -> bool:
+    return any([plan.hooks, plan.window, plan.entmax, plan.logit_noise, plan.log_scaled])
+
+
+def _refuse_idle_layers(encoding: Component, sizes: Sizes) -> None:
+    layers = encoding.options.layers
+    if layers is None:
+        return
+    if len(layers) == sizes.layers > 1:  # one layer may be the first step of a grid of depths
+        raise OptionError("layers", "these are all of the model's layers; remove this")
+    if not any(map(_acts, encoding.plans(sizes))):
+        raise OptionError("layers", f"{encoding.name} does nothing in any layer; remove this")
+    for part in encoding.parts or [encoding]:
+        hooks = hooks_of(part.cls)
+        if hooks and hooks.issubset(EMBEDDING_HOOKS):
+            raise OptionError(
+                "layers",
+                f"{part.name} adds to the embeddings, which reach all layers; remove this, and "
+                "give any option for some layers to a `nope` beside it in a mix",
+            )
 
 
 def encoding_from(spec: Any, **sizes: Any) -> tuple[Component, Sizes]:
     """What a config's `encoding:` value names, outside a config. `sizes` are `fit_encoding`'s."""
     plain = Node.of(spec, "encoding").plain()
     encoding = read_component("encoding", plain, lambda _, name: Plugin.read(Path(name)))
-    return fit_encoding(encoding, **sizes)
+    encoding, fitted = fit_encoding(encoding, **sizes)
+    try:
+        # The user's own model gives no table of posx's, and may be trained in other ways.
+        for key, member in encoding.members("encoding").items():
+            with under(key):
+                member.cls.check_training(member.options, fitted)
+    except OptionError as error:
+        warn(str(error))
+    return encoding, fitted
 
 
 def fit_encoding(
@@ -251,13 +321,14 @@ def fit_encoding(
     heads: int,
     layers: int,
     train_length: int,
+    head_width: int | None = None,
     max_position: int | None = None,
     separators: Sequence[int] = (),
     sink: bool = False,
 ) -> tuple[Component, Sizes]:
     """Check the encoding against the model's sizes, and fill in the defaults that follow them."""
     options = encoding.options
-    if width % heads:
+    if head_width is None and width % heads:
         fitting = [n for n in range(1, min(width, 64) + 1) if width % n == 0]
         nearest = min(fitting, key=lambda n: abs(n - heads))
         raise OptionError("model.heads", f"{heads} does not divide width {width}; try {nearest}")
@@ -266,7 +337,9 @@ def fit_encoding(
         if max_position is not None:
             last = max_position
             longest = last if positions.stay_in_trained_range(options) else longest
-        sizes = Sizes(width, heads, layers, train_length, last, longest, tuple(separators))
+        sizes = Sizes(
+            width, heads, layers, train_length, last, longest, tuple(separators), head_width
+        )
         encoding = _fitted(encoding, sizes)
         refuse_ignored(encoding.plans(sizes), sink)
         return encoding, sizes
@@ -298,8 +371,6 @@ def _check_layers(encoding: Component, sizes: Sizes) -> None:
     for part in encoding.parts or [encoding]:
         if "embed" in hooks_of(part.cls) and 0 not in layers:
             raise OptionError("layers", f"{part.name} adds to the embeddings, so include layer 0")
-        if "embed" in hooks_of(part.cls) and len(layers) < sizes.layers:
-            warn(f"{part.name} adds to the embeddings, which reach all layers despite `layers`")
 
 
 def _derived_defaults(encoding: Component, sizes: Sizes) -> dict[str, Any]:

@@ -40,10 +40,11 @@ class Sizes:
     max_position: int  # the highest position id that training uses
     max_distance: int  # the longest distance, in position ids, that training uses
     separators: tuple[int, ...] = ()  # the tokens at which the task's segments start
+    given_head_width: int | None = None
 
     @property
     def head_width(self) -> int:
-        return self.width // self.heads
+        return self.given_head_width or self.width // self.heads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +62,7 @@ class Block:
     tokens: Tensor | None = None  # [B, T]
     inputs: Tensor | None = None  # [B, T, D], the layer's normalised input
     sink: Tensor | None = None  # [H], a logit that joins each softmax
+    dropout: float = 0  # of the weights, which attention applies itself
     prepared: Any = None  # what `prepare` returned for this layer
 
     @property
@@ -87,14 +89,19 @@ class Block:
 
     def part(self, queries: slice, keys: slice) -> "Block":
         """The block of these tokens, which are counted from the start of the sequence."""
-        if (queries, keys) == (self.queries, self.keys):
+        if _same(queries, self.queries) and _same(keys, self.keys):
             return self
         q = self.q[:, :, queries.start - self.queries.start : queries.stop - self.queries.start]
-        if keys == self.keys:
+        if _same(keys, self.keys):
             return replace(self, q=q, queries=queries)
         own = slice(keys.start - self.keys.start, keys.stop - self.keys.start)
         v = None if self.v is None else self.v[:, :, own]
         return replace(self, q=q, k=self.k[:, :, own], v=v, queries=queries, keys=keys)
+
+
+def _same(ours: slice, theirs: slice) -> bool:
+    """Comparing the slices themselves would make torch.compile fix their lengths."""
+    return ours.start == theirs.start and ours.stop == theirs.stop
 
 
 def _read_layers(given: Any) -> Any:
@@ -129,6 +136,7 @@ class Encoding(nn.Module):
     relative: bool = False
     learned: bool = False
     shift_exception: str = ""  # why a relative encoding still notices a shift
+    ignores_positions: bool = True  # it goes by the tokens' order, and reads no position id
     paper: ClassVar[str] = ""
     note: ClassVar[str] = ""  # printed under tables that show its plain scores
     revision: ClassVar[int] = 1  # raise it when the same options would train differently
@@ -163,6 +171,10 @@ class Encoding(nn.Module):
     def resolve(cls, options: Any, sizes: Sizes) -> dict[str, Any]:
         """Check the options against the sizes, and return the defaults that derive from them."""
         return {}
+
+    @classmethod
+    def check_training(cls, options: Any, sizes: Sizes) -> None:
+        """Raises OptionError where training would leave part of the formula untrained or idle."""
 
     @classmethod
     def applies_to(cls, trained: "type[Encoding]", options: Any) -> bool:
@@ -279,6 +291,11 @@ def hooks_of(cls: type, base: type = Encoding) -> set[str]:
 
 def in_layer(options: Any, layer: int) -> bool:
     return options.layers is None or layer in options.layers
+
+
+def of_layer(table: Tensor, layer: int) -> Tensor:
+    """[layers|1, ...] -> [...]. A layer that built its own encoding holds only its own row."""
+    return table[layer if len(table) > 1 else 0]
 
 
 def layer_input(block: Block, reader: str) -> Tensor:

@@ -6,7 +6,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from posx.encodings.base import Encoding, Sizes
-from posx.errors import warn
+from posx.errors import OptionError
 
 _CPU_PIECE = 1024  # tokens at a time in scoring, since their windows hold `kernel` copies of each
 
@@ -19,6 +19,7 @@ class Conv(Encoding):
 
     point = "embedding"
     relative = True
+    ignores_positions = True
     learned = True
     paper = "Mohamed et al. 2019, arXiv:1904.11660"
 
@@ -29,13 +30,10 @@ class Conv(Encoding):
         self.filters = nn.Parameter(torch.randn(sizes.width, options.kernel, sizes.width))
 
     @classmethod
-    def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
+    def check_training(cls, options: Any, sizes: Sizes) -> None:
         if options.kernel > sizes.train_length:
-            warn(
-                f"conv: distances {sizes.train_length}..{options.kernel - 1} stay untrained; "
-                f"lower kernel from {options.kernel} to train.length or less"
-            )
-        return {}
+            untrained = f"distances {sizes.train_length}..{options.kernel - 1} stay untrained"
+            raise OptionError("kernel", f"{untrained}; use at most {sizes.train_length}")
 
     @property
     def cache_lookback(self) -> int:  # type: ignore[override]

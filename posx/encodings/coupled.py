@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from posx.encodings.base import Block, Encoding, Sizes, block_tokens
+from posx.encodings.base import Block, Encoding, Sizes, block_tokens, of_layer
 from posx.encodings.positions import check_separators, coordinates
 
 _SEGMENTS = 3  # with biases of their own: the query's, and the two before it
@@ -26,9 +26,10 @@ class Coupled(Encoding):
 
     point = "score"
     relative = True
+    ignores_positions = True
     learned = True
     paper = "after Cho et al. 2024, arXiv:2405.20671"
-    note = "told where the task's separators are, if it has any"
+    note = "told where the task's separators are"
 
     def __init__(self, options: Options, sizes: Sizes) -> None:
         super().__init__(options, sizes)
@@ -38,10 +39,9 @@ class Coupled(Encoding):
         self.mirrored = nn.Parameter(torch.zeros(shape))
 
     @classmethod
-    def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
-        does = "sees only" if options.band else "tells apart only"
-        check_separators("coupled", options, sizes, f"{does} the last {options.radius + 1} tokens")
-        return {}
+    def check_training(cls, options: Any, sizes: Sizes) -> None:
+        does = "see only" if options.band else "tell apart only"
+        check_separators("coupled", sizes, f"{does} the last {options.radius + 1} tokens")
 
     @classmethod
     def is_sparse(cls, options: Options) -> bool:
@@ -97,7 +97,8 @@ class Coupled(Encoding):
         hidden: Tensor | None = None,
     ) -> Tensor:
         """Indices [B, ...] -> [B, H, ...], by one lookup in a table of all the sums."""
-        sums = self.aligned[block.layer, ..., None] + self.mirrored[block.layer, ..., None, :]
+        sums = of_layer(self.aligned, block.layer)[..., None]
+        sums = sums + of_layer(self.mirrored, block.layer)[..., None, :]
         table = F.pad(_GAIN * sums.flatten(1), (0, 1), value=-torch.inf)
         index = back * (self.far + 1) ** 2 + (aligned * (self.far + 1) + mirrored)
         if hidden is not None:

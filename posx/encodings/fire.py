@@ -5,8 +5,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from posx.encodings.base import Block, Encoding, Sizes
-from posx.errors import warn
+from posx.encodings.base import Block, Encoding, Sizes, of_layer
+from posx.errors import OptionError
 
 
 class FIRE(Encoding):
@@ -39,17 +39,19 @@ class FIRE(Encoding):
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
-        threshold = options.threshold or sizes.train_length / 4
-        if threshold >= sizes.max_position:
-            warn(
-                f"fire: a threshold of {threshold:g} is never passed in training, whose last "
-                f"position is {sizes.max_position}; lower it"
-            )
-        return {"threshold": threshold}
+        return {"threshold": options.threshold or sizes.train_length / 4}
+
+    @classmethod
+    def check_training(cls, options: Any, sizes: Sizes) -> None:
+        if options.threshold >= sizes.max_position:
+            problem = f"a threshold of {options.threshold:g} is never passed in training"
+            raise OptionError("threshold", f"{problem}; use less than {sizes.max_position}")
 
     def score(self, block: Block) -> Tensor:
-        c = self.log_c[block.layer].float().exp()
-        reach = torch.maximum(block.query_positions, self.log_threshold[block.layer].float().exp())
+        c = of_layer(self.log_c, block.layer).float().exp()
+        reach = torch.maximum(
+            block.query_positions, of_layer(self.log_threshold, block.layer).float().exp()
+        )
         share = torch.log1p(c * block.distance) / torch.log1p(c * reach)  # [B|1, 1, Q, K]
         bias = self.mlps[block.layer](share[:, 0, :, :, None].to(self.log_c.dtype))
         return bias.permute(0, 3, 1, 2)

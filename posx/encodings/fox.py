@@ -12,6 +12,7 @@ class FoX(Encoding):
 
     point = "score"
     relative = True
+    ignores_positions = True
     learned = True
     paper = "Lin et al. 2025, arXiv:2503.02130"
     cache_lookback = 0

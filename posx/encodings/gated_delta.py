@@ -42,6 +42,7 @@ class GatedDelta(Encoding):
 
     point = "mixing"
     relative = True
+    ignores_positions = True
     learned = True
     paper = "Yang et al. 2024, arXiv:2412.06464"
 
@@ -73,10 +74,11 @@ class _Mixer(nn.Module):
         self.options = options
         width = sizes.width
         heads = sizes.heads
+        inner = heads * sizes.head_width
         bound = options.kernel**-0.5
-        self.taps = nn.Parameter(torch.empty(options.kernel, 3 * width).uniform_(-bound, bound))
+        self.taps = nn.Parameter(torch.empty(options.kernel, 3 * inner).uniform_(-bound, bound))
         self.step = nn.Linear(width, heads, bias=False)
-        self.gate = nn.Linear(width, width, bias=False)
+        self.gate = nn.Linear(width, inner, bias=False)
         self.gain = nn.Parameter(torch.ones(sizes.head_width))
         if options.decay:
             self.decay = nn.Linear(width, heads, bias=False)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import permutations
 from typing import Any
 
 from pydantic import Field
@@ -34,7 +35,21 @@ class Mix(Encoding):
         self.point = placed[0].point if placed else None
         self.relative = all(part.relative for part in placed)
         self.learned = any(part.learned for part in parts)
-        self.shift_exception = "; ".join(filter(None, (part.shift_exception for part in parts)))
+        reasons = [part.shift_exception for part in parts]
+        if self.reads_rotated_heads(options, sizes):
+            reasons.append("one part reads the q and k that another has rotated")
+        self.shift_exception = "; ".join(filter(None, reasons))
+
+    @staticmethod
+    def reads_rotated_heads(options: Options, sizes: Sizes) -> bool:
+        """Then it notices a shift of all positions, even if no part does alone."""
+        for layer in options.layers or range(sizes.layers):
+            here = [part for part in options.parts if in_layer(part.options, layer)]
+            for rotating, other in permutations(here, 2):
+                reads = issubclass(other.cls, _READ_HEADS)
+                if reads and "query_key" in hooks_of(rotating.cls):
+                    return True
+        return False
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:

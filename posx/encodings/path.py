@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from posx.encodings.base import Block, Encoding, Sizes, layer_input
+from posx.encodings.base import Block, Encoding, Sizes, layer_input, of_layer
 from posx.encodings.waves import without_autocast
 
 _CHUNK = 64
@@ -33,6 +33,7 @@ class PaTH(Encoding):
 
     point = "query_key"
     relative = True
+    ignores_positions = True
     learned = True
     paper = "Yang et al. 2025, arXiv:2505.16381"
     cache_lookback = _TAPS - 1
@@ -42,9 +43,10 @@ class PaTH(Encoding):
         layers = sizes.layers
         width = sizes.width
         rank = options.rank
+        inner = sizes.heads * sizes.head_width
         self.down = nn.Parameter(torch.randn(layers, width, rank) * width**-0.5)
-        self.up = nn.Parameter(torch.randn(layers, rank, width) * rank**-0.5)
-        self.taps = nn.Parameter(torch.randn(layers, _TAPS, width) * _TAPS**-0.5)  # oldest first
+        self.up = nn.Parameter(torch.randn(layers, rank, inner) * rank**-0.5)
+        self.taps = nn.Parameter(torch.randn(layers, _TAPS, inner) * _TAPS**-0.5)  # oldest first
         self.gate = nn.Parameter(torch.randn(layers, width, sizes.heads) * width**-0.5)
 
     def prepare(self, block: Block) -> _Chunks:
@@ -91,7 +93,7 @@ class PaTH(Encoding):
     def _reflections(self, x: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         """[B, T, D] -> unit vectors w [B, H, T, d], and strengths b [B, H, T, 1]."""
         down, up, taps, gate = (
-            p[layer].float() for p in (self.down, self.up, self.taps, self.gate)
+            of_layer(p, layer).float() for p in (self.down, self.up, self.taps, self.gate)
         )
         padded = F.pad(x @ down @ up, (0, 0, _TAPS - 1, 0))
         mixed = torch.stack([padded[:, t : t + x.shape[1]] * taps[t] for t in range(_TAPS)]).sum(0)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from posx.encodings.base import Block, Encoding, Sizes
+from posx.encodings.base import Block, Encoding, Sizes, of_layer
 from posx.encodings.waves import angles, frequencies
 
 
@@ -29,7 +29,7 @@ class PoPE(Encoding):
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
         rates = frequencies(2 * self.sizes.head_width, self.options.base, block.q.device)
         angle = (angles(block.positions[:, None], rates) % math.tau).float()  # [B|1, 1, T, d]
-        delta = self.delta[block.layer].clamp(-math.tau, 0)
+        delta = of_layer(self.delta, block.layer).clamp(-math.tau, 0)
         # Attention divides by the square root of the width that it gets, which is now 2d.
         q = _polar(block.q, angle[:, :, block.queries]) * math.sqrt(2)
         return q, _polar(block.k, angle + delta)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from posx import limits
 from posx.encodings.base import Sizes
-from posx.errors import InputError, OptionError, warn
+from posx.errors import InputError, OptionError
 
 OPTIONS = ("random_offset", "randomized")
 
@@ -77,10 +77,11 @@ def coordinates(tokens: Tensor, separators: Sequence[int]) -> tuple[Tensor, Tens
     return column, starts.cumsum(-1), column.gather(-1, (first - 1).clamp(min=0))
 
 
-def check_separators(name: str, options: Any, sizes: Sizes, otherwise: str) -> None:
+def check_separators(name: str, sizes: Sizes, otherwise: str) -> None:
     """For an encoding that reads only the coordinates. `otherwise` is what it does with none."""
-    for key in OPTIONS:
-        if getattr(options, key):
-            raise OptionError(key, f"{name} counts from separators, and reads no position ids")
     if not sizes.separators:
-        warn(f"{name} is given no separators, so the input is one segment and it {otherwise}")
+        raise OptionError(
+            "",
+            f"{name} is given no separators, so it would {otherwise}; "
+            "use a task that has some, or another encoding",
+        )

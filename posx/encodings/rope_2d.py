@@ -21,8 +21,9 @@ class RoPE2D(Encoding):
 
     point = "query_key"
     relative = True
+    ignores_positions = True
     paper = "Wen et al. 2026, arXiv:2607.16072"
-    note = "told where the task's separators are, if it has any"
+    note = "told where the task's separators are"
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
@@ -32,8 +33,11 @@ class RoPE2D(Encoding):
                 f"rope_2d rotates pairs on two axes, but each head has {sizes.head_width} "
                 "dimensions; change model.width or model.heads to make that a multiple of 4",
             )
-        check_separators("rope_2d", options, sizes, "is RoPE on half of each head")
         return {}
+
+    @classmethod
+    def check_training(cls, options: Any, sizes: Sizes) -> None:
+        check_separators("rope_2d", sizes, "be RoPE on half of each head")
 
     def query_key(self, block: Block) -> tuple[Tensor, Tensor]:
         column, segment, _ = coordinates(block_tokens(block, "rope_2d"), self.sizes.separators)

@@ -5,8 +5,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from posx import limits
-from posx.encodings.base import Block, Encoding, Sizes
-from posx.errors import warn
+from posx.encodings.base import Block, Encoding, Sizes, of_layer
+from posx.errors import OptionError
 
 
 class Shaw(Encoding):
@@ -36,23 +36,25 @@ class Shaw(Encoding):
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
         # At a quarter, copy mostly stalls: the value term counts off the first `clip` symbols, and
         # no head is left to match the rest by content.
-        clip = options.clip or sizes.train_length // 2
-        if clip > sizes.max_distance:
-            warn(
-                f"shaw: distances {sizes.max_distance + 1}..{clip} stay untrained, since training "
-                f"never reaches them; lower clip from {clip}"
-            )
-        return {"clip": clip}
+        return {"clip": options.clip or sizes.train_length // 2}
+
+    @classmethod
+    def check_training(cls, options: Any, sizes: Sizes) -> None:
+        if options.clip > sizes.max_distance:
+            untrained = f"distances {sizes.max_distance + 1}..{options.clip} stay untrained"
+            raise OptionError("clip", f"{untrained}; use at most {sizes.max_distance}")
 
     # Both terms go through [B, H, Q, clip + 1], so no vector is ever made for a pair of tokens.
 
     def score(self, block: Block) -> Tensor:
-        by_distance = block.q @ (self.key_table[block.layer].T * self.sizes.head_width**-0.5)
+        by_distance = block.q @ (
+            of_layer(self.key_table, block.layer).T * self.sizes.head_width**-0.5
+        )
         return _widened(by_distance).gather(-1, self._rows(block))
 
     def value(self, block: Block, weights: Tensor) -> Tensor:
         weights = _widened(weights)
-        table = self.value_table[block.layer]
+        table = of_layer(self.value_table, block.layer)
         by_distance = weights.new_zeros(*weights.shape[:-1], self.options.clip + 1)
         by_distance = by_distance.scatter_add(-1, self._rows(block), weights)
         return by_distance.to(table.dtype) @ table

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from posx.encodings.base import Block, Encoding, Sizes
+from posx.encodings.base import Block, Encoding, Sizes, of_layer
 
 
 class StickBreaking(Encoding):
@@ -15,6 +15,7 @@ class StickBreaking(Encoding):
 
     point = "score"
     relative = True
+    ignores_positions = True
     learned = True
     paper = "Tan et al. 2024, arXiv:2410.17980"
     cache_lookback = 0
@@ -29,4 +30,4 @@ class StickBreaking(Encoding):
         return (F.logsigmoid(z) + F.pad(passed_on[..., 1:], (0, 1))).exp()
 
     def value(self, block: Block, weights: Tensor) -> Tensor:
-        return (1 - weights.sum(-1, keepdim=True)) * self.remainder[block.layer]
+        return (1 - weights.sum(-1, keepdim=True)) * of_layer(self.remainder, block.layer)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from posx import limits
 from posx.encodings.base import Block, Encoding, Sizes
-from posx.errors import OptionError, warn
+from posx.errors import OptionError
 
 
 class T5(Encoding):
@@ -41,13 +41,17 @@ class T5(Encoding):
         buckets = options.buckets or min(32, max(2, max_distance // 2))
         if max_distance <= buckets // 2:
             raise OptionError("max_distance", f"use more than half of buckets, {buckets // 2}")
-        reached = bucket(sizes.max_distance, buckets, max_distance)
-        if reached < buckets - 1:
-            warn(
-                f"t5: buckets {reached + 1}..{buckets - 1} stay untrained, since training reaches "
-                f"no distance past {sizes.max_distance}; lower max_distance from {max_distance}"
-            )
         return {"buckets": buckets, "max_distance": max_distance}
+
+    @classmethod
+    def check_training(cls, options: Any, sizes: Sizes) -> None:
+        reached = bucket(sizes.max_distance, options.buckets, options.max_distance)
+        if reached < options.buckets - 1:
+            raise OptionError(
+                "max_distance",
+                f"buckets {reached + 1}..{options.buckets - 1} stay untrained, since training "
+                f"reaches no distance past {sizes.max_distance}; lower max_distance and buckets",
+            )
 
     def score(self, block: Block) -> Tensor:
         # F.embedding, since the gradient of table[index] varies from run to run on several threads.

@@ -4,7 +4,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from posx.encodings.base import Block, Encoding, Sizes
+from posx.encodings.base import Block, Encoding, Sizes, of_layer
 from posx.encodings.waves import sinusoids
 
 
@@ -35,7 +35,9 @@ class TransformerXL(Encoding):
     def score(self, block: Block) -> Tensor:
         waves = block.prepared.to(block.q.dtype)  # [B|1, 1, T, D]
         scale = self.sizes.head_width**-0.5
-        on_waves = (block.q + self.v[block.layer]) @ self.w[block.layer] * scale  # [B, H, Q, D]
+        on_waves = (
+            (block.q + of_layer(self.v, block.layer)) @ of_layer(self.w, block.layer) * scale
+        )  # [B, H, Q, D]
         on_sin = on_waves[..., 0::2]
         on_cos = on_waves[..., 1::2]
         sin = waves[:, :, block.queries, 0::2]
@@ -43,4 +45,4 @@ class TransformerXL(Encoding):
         # Expanding sin(i - j) and cos(i - j) leaves a dot product with the key's own sinusoid.
         rotated = torch.stack([on_cos * sin - on_sin * cos, on_sin * sin + on_cos * cos], dim=-1)
         by_position = rotated.flatten(-2) @ waves[:, :, block.keys].mT
-        return by_position + (self.u[block.layer] * scale) @ block.k.mT
+        return by_position + (of_layer(self.u, block.layer) * scale) @ block.k.mT

@@ -21,9 +21,10 @@ class Layer(Heads):
     def __init__(self, settings: ModelSettings, plan: LayerPlan) -> None:
         super().__init__()
         width = settings.width
+        heads = settings.heads
         hidden = settings.ff_ratio * width
         options = settings.model_dump(include={"qk_norm", "canon", "gate", "sink"})
-        self._add_parameters(width, settings.heads, settings.heads, plan, **options)
+        self._add_parameters(width, heads, heads, width // heads, plan, **options)
         self.layer = plan.layer
         self.attention_norm = nn.LayerNorm(width, bias=False)
         self.feed_forward_norm = nn.LayerNorm(width, bias=False)

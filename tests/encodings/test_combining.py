@@ -1,6 +1,7 @@
 """Windows, layers, mixes, subclasses and test-time methods, as users write them."""
 
 import importlib
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,9 @@ import torch
 import posx
 from posx.model.attention import fast_paths
 from posx.model.attention.reference import attend_plainly, open_block
+from posx.model.build import new_model
 from posx.study import load_study
-from tests.helpers import close, documented, encoding_of, tiny, write_config
+from tests.helpers import SPECS, close, documented, encoding_of, tiny, write_config
 
 SMALL = ("--set", "model={width: 16, heads: 2}", "--set", "train.length=16")
 
@@ -62,11 +64,55 @@ def test_the_docs_mix_stores_its_plugin_and_is_extended(cli):
         ({"name": "rope", "layers": [2]}, "0 to 1"),
         ({"name": "learned", "layers": [1]}, "include layer 0"),
         ({"name": "stick_breaking", "entmax": 1.5}, "already replaces"),
+        ({"name": "alibi", "base": 5}, "(for alibi)"),
         ("p-RoPE", "proportion: 0.75"),
     ],
 )
 def test_a_combination_that_makes_no_sense_is_refused(cli, spec, message):
     assert message in cli("train", "--config", write_config(tiny(encoding=spec)), expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"name": "t5", "max_distance": 128, "buckets": 32}, r"buckets 21\.\.31 stay untrained"),
+        ({"name": "mix", "parts": [{"name": "shaw", "clip": 40}]}, r"parts\.0\.clip: distances 28"),
+        ({"name": "conv", "kernel": 40}, r"distances 28\.\.39 stay untrained"),
+        ({"name": "cope", "positions": 40}, r"counts 29\.\.39 stay untrained"),
+        ({"name": "fire", "threshold": 512}, "never passed in training"),
+        ({"name": "rope", "layers": [0, 1]}, "all of the model's layers"),
+        ({"name": "nope", "layers": [0]}, "does nothing in any layer"),
+        ({"name": "learned", "layers": [0]}, "which reach all layers"),
+        ({"name": "mix", "parts": ["rope", "nope"]}, "nope does nothing"),
+    ],
+)
+def test_a_row_that_would_not_show_what_its_label_says_is_refused(spec, message):
+    with pytest.raises(posx.PosxError, match=message):
+        load_study(tiny(encoding=spec))
+
+
+@pytest.mark.parametrize("option", ["randomized", "random_offset"])
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+@torch.no_grad()
+def test_random_positions_are_refused_exactly_where_they_change_nothing(spec, option):
+    model = new_model(load_study(tiny(encoding=spec), {"model.heads": 4}).cells[0])
+    for parameter in model.encoding.parameters():
+        parameter.add_(0.3 * torch.randn_like(parameter))
+    tokens = torch.randint(9, (2, 12))
+    ids = 2 * torch.arange(12) if option == "randomized" else 13 + torch.arange(12)
+    same = torch.allclose(model(tokens, positions=ids), model(tokens), atol=1e-4)
+    with pytest.raises(posx.PosxError, match="changes nothing") if same else nullcontext():
+        load_study(tiny(encoding=spec), {f"encoding.{option}": 99})
+
+
+def test_a_stored_run_with_settings_that_are_now_refused_still_scores(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("posx.study.refuse_misleading", lambda *_: None)
+        posx.train(tiny(encoding={"name": "shaw", "clip": 40, "random_offset": 99}))
+    rows = posx.evaluate(lengths=50)
+    assert set(rows.status) == {"ok"}
+    (stored,) = Path("results").glob("runs/*/config.yaml")
+    assert load_study(stored).cells[0].name == rows.run[0]
 
 
 def test_each_layer_keeps_its_own_fast_path_and_a_window_reads_only_its_keys(monkeypatch):

@@ -7,7 +7,6 @@ import torch
 
 import posx
 from posx.encodings.t5 import bucket
-from posx.errors import PosxWarning
 from posx.model.attention.reference import logits_of, open_block
 from tests.helpers import close, encoding_of
 
@@ -103,20 +102,6 @@ def test_alibi_subtracts_integers_first():
 def test_t5_buckets():
     distances = [0, 1, 15, 16, 19, 32, 64, 112, 113, 10000]
     assert [bucket(r, 32, 128) for r in distances] == [0, 1, 15, 16, 17, 21, 26, 30, 31, 31]
-
-
-@pytest.mark.parametrize(
-    ("spec", "message"),
-    [
-        ({"name": "t5", "max_distance": 128}, r"buckets 22\.\.31 stay untrained"),
-        ({"name": "shaw", "clip": 40}, r"distances 32\.\.40 stay untrained"),
-        ({"name": "conv", "kernel": 40}, r"distances 32\.\.39 stay untrained"),
-        ({"name": "fire", "threshold": 512}, "never passed in training"),
-    ],
-)
-def test_a_value_made_for_large_models_gets_a_warning(spec, message):
-    with pytest.warns(PosxWarning, match=message):
-        encoding_of(spec, train_length=32)
 
 
 @pytest.mark.filterwarnings("error")

@@ -11,7 +11,7 @@ from posx.encodings.coupled import Coupled
 from posx.encodings.plan import layer_plans
 from posx.encodings.positions import coordinates
 from posx.encodings.rope_2d import RoPE2D
-from posx.errors import InputError, PosxWarning
+from posx.errors import InputError
 from posx.model.attention.reference import open_block
 from posx.model.build import new_model
 from posx.study import load_study
@@ -174,17 +174,13 @@ def test_a_stack_trains_on_named_keys_as_each_run_does_alone():
     assert_stacked_matches_alone({"encoding": "coupled", "eval.lengths": [140], **long})
 
 
-@pytest.mark.parametrize("name", ["coupled", "rope_2d"])
-def test_a_task_without_separators_gets_a_warning(name):
-    with pytest.warns(PosxWarning, match=f"{name} is given no separators"):
-        load_study(tiny(recipe=2, encoding=name, task="flipflop"))
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"encoding": {"name": "coupled", "randomized": 99}}, "reads no position ids"),
-        ({"encoding": {"name": "rope_2d", "random_offset": 99}}, "reads no position ids"),
+        ({"encoding": {"name": "rope_2d", "random_offset": 99}}, "changes nothing"),
+        ({"encoding": "coupled", "task": "flipflop"}, "coupled is given no separators"),
+        ({"encoding": "rope_2d", "task": "flipflop"}, "rope_2d is given no separators"),
         ({"encoding": "rope_2d", "model.width": 12}, "a multiple of 4"),
     ],
 )

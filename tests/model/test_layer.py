@@ -1,13 +1,21 @@
 """posx.Attention and posx.Cache."""
 
+import io
+import pickle
+import random
+import sys
 from copy import deepcopy
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounter
+from torch.utils.checkpoint import checkpoint
 
 import posx
 from posx.encodings import ENCODINGS
@@ -15,7 +23,7 @@ from posx.encodings.plan import layer_plans
 from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_model
 from posx.study import load_study
-from tests.helpers import SPECS, close, documented
+from tests.helpers import MIX, SPECS, close, documented, encoding_of, python
 
 WINDOWED = [{"name": name, "window": 4} for name in ENCODINGS if name not in ("mix", "gated_delta")]
 OPTIONS = {"canon": True, "gate": True, "sink": True, "qk_norm": True}
@@ -23,6 +31,8 @@ OPTIONS = {"canon": True, "gate": True, "sink": True, "qk_norm": True}
 UNAWARE = """
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounter
+from torch.utils.checkpoint import checkpoint
 import posx
 
 class Unaware(posx.Encoding):
@@ -114,28 +124,291 @@ def test_decoding_under_an_extension(spec, method):
     close(found, model(tokens), 1e-4)
 
 
-@pytest.mark.parametrize("own_ids", [False, True])
-@pytest.mark.parametrize("spec", [*SPECS, *PLUGINS], ids=str)
+def alone(layer, x, real, **given):
+    """Each row's real tokens as an example of their own, with 0 on the rest."""
+    out = torch.zeros_like(x)
+    for row, kept in enumerate(real):
+        if kept.any():
+            own = {name: values[row, kept][None] for name, values in given.items()}
+            out[row, kept] = layer(x[row, kept][None], **own)[0]
+    return out
+
+
+def through_a_file(value):
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4))]
+)
+@pytest.mark.parametrize("spec", [*SPECS, *WINDOWED, *PLUGINS], ids=str)
 @torch.no_grad()
-def test_padding_changes_no_real_token(spec, own_ids):
-    layer, (x, tokens) = layer_of(spec, canon=own_ids), example(4, 14)
-    mask = torch.ones(4, 14, dtype=torch.bool)
-    mask[0, :6] = mask[1, 9:] = mask[2, ::3] = False
-    x[~mask], ids = torch.nan, (2 * mask.cumsum(1)).masked_fill(~mask, -7)
+def test_any_use_of_a_cache_gives_what_full_passes_give(spec, seed):
+    draw = random.Random(f"{spec}{seed}")
+    torch.manual_seed(draw.randrange(2**31))
+    layer = shaken(posx.Attention(32, 4, spec, 512, kv_heads=2, separators=[1], canon=seed == 1))
+    cache = posx.Cache()
+    history = {"x": torch.zeros(3, 0, 32), "mask": torch.zeros(3, 0, dtype=torch.bool)}
+    history["tokens"] = torch.zeros(3, 0, dtype=torch.long)
+    if seed % 2:
+        history["positions"] = history["tokens"]
+    for action in [
+        "pad",
+        *draw.choices("step step pad long reorder rewind copy".split(), k=14),
+        "step",
+    ]:
+        batch, length = history["mask"].shape
+        if action == "reorder":
+            rows = torch.randint(batch, (draw.randint(2, 4),))
+            cache.reorder(rows)
+            history = {name: values[rows] for name, values in history.items()}
+        elif action == "rewind":
+            count = min(length, draw.choice([1, 3, 25]))
+            try:
+                cache.rewind(count)
+            except posx.PosxError:
+                assert spec == "gated_delta" or length > 16
+            else:
+                history = {name: values[:, : length - count] for name, values in history.items()}
+        elif action == "copy":
+            cache = draw.choice([deepcopy, through_a_file])(cache)
+        else:
+            count = {"step": 1, "pad": draw.choice([1, 4, 9]), "long": 30}[action]
+            x, tokens = example(batch, count)
+            mask = torch.rand(batch, count) < (1 if action == "step" else 0.7)
+            x[~mask] = torch.nan
+            ids = torch.randint(400, (batch, count)).masked_fill(~mask, -7)
+            new = {"x": x, "mask": mask, "tokens": tokens, "positions": ids}
+            found = layer(**{name: new[name] for name in history}, cache=cache)
+            history = {name: torch.cat([history[name], new[name]], 1) for name in history}
+            others = {name: history[name] for name in history.keys() - {"x", "mask"}}
+            close(found, alone(layer, history["x"], history["mask"], **others)[:, -count:], 2e-4)
+    close(layer(**history), alone(layer, history["x"], history["mask"], **others), 2e-4)
 
-    def forward(part, cache, rows=slice(None), padded=True):
-        given = {
-            "tokens": tokens,
-            "mask": mask if padded else None,
-            "positions": ids if own_ids else None,
-        }
-        given = {key: None if x is None else x[rows][:, part] for key, x in given.items()}
-        return layer(x[rows][:, part], cache=cache, **given)
 
-    for found in (forward(slice(None), None), in_chunks(forward, 14, [4, 1, 1])):
-        assert not found[~mask].any()
-        for row in range(4):
-            close(found[row, mask[row]], forward(mask[row], None, [row], padded=False)[0], 1e-4)
+@pytest.mark.parametrize("spec", [*SPECS, *PLUGINS], ids=str)
+def test_each_packed_document_gives_what_it_gives_alone(spec):
+    layer = layer_of(spec, canon=True)
+    x, tokens = example(2, 14)
+    # An id that comes back starts another document, and padding splits none.
+    documents = torch.tensor(
+        [[5, 5, 5, 5, 5, 5, 5, 9, 5, 5, 2, 3, 3, 3], [3, 3, 0, 3, 4, *[7] * 9]]
+    )
+    numbered = torch.tensor(
+        [[0, 0, 0, 0, 0, 0, 0, 1, 2, 2, 3, 4, 4, 4], [0, 0, -1, 0, 1, *[2] * 9]]
+    )
+    leaves = [x.requires_grad_(), *layer.parameters()]
+    packed = layer(x, tokens=tokens, documents=documents, mask=documents > 0)
+    apart = sum(alone(layer, x, numbered == n, tokens=tokens) for n in range(5))
+    close(packed, apart, 1e-4)
+    direction = torch.randn_like(x)
+    ours, theirs = (
+        torch.autograd.grad(y, leaves, direction, materialize_grads=True) for y in (packed, apart)
+    )
+    for our, their in zip(ours, theirs, strict=True):
+        close(our, their, 2e-4)
+
+
+@torch.no_grad()
+def test_packed_documents_each_start_a_learned_table_again():
+    layer = layer_of("learned", embed_input=False)
+    x, _ = example(1, 60)
+    embedded = layer.embed(x, documents=torch.arange(60)[None] // 30)
+    close(embedded[0], (x.view(2, 30, 32) + layer.encoding.table[:30]).flatten(0, 1))
+
+
+@pytest.mark.parametrize("name", ["rope", "alibi", "t5"])
+@torch.no_grad()
+def test_a_padded_batch_decodes_in_one_call(name, monkeypatch):
+    layer = layer_of(name)
+    x, _ = example(5, 9)
+    cache = posx.Cache()
+    kernel = Mock(wraps=F.scaled_dot_product_attention)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", kernel)
+    layer(x, mask=torch.arange(9) >= torch.arange(5)[:, None], cache=cache)
+    layer(x[:, :1], cache=cache)
+    layer(x[:, :3], cache=cache)
+    assert kernel.call_count == 3
+
+
+@pytest.mark.parametrize("spec", ["gated_delta", {"name": "rope", "window": 4}])
+@torch.no_grad()
+def test_a_rewind_that_is_refused_leaves_the_cache_as_it_was(spec):
+    first = layer_of("rope")
+    second = layer_of(spec)
+    x, _ = example(2, 61)
+    cache = posx.Cache()
+    second(first(x[:, :60], cache=cache), cache=cache)
+    with pytest.raises(posx.PosxError, match="can't rewind 17"):
+        cache.rewind(17)
+    close(second(first(x[:, 60:], cache=cache), cache=cache), second(first(x))[:, 60:])
+
+
+@torch.no_grad()
+def test_a_saved_cache_serves_the_model_rebuilt_from_its_weights_and_no_other():
+    def run(layers, x, cache=None):
+        return layers[1](layers[0](x, cache=cache), cache=cache)
+
+    layers, rebuilt, other = (torch.nn.ModuleList([layer_of("t5"), layer_of("t5")]) for _ in "abc")
+    rebuilt.load_state_dict(layers.state_dict())
+    x, _ = example()
+    cache = posx.Cache()
+    run(layers, x[:, :20], cache)
+    expected = run(layers, x)[:, 20:]
+    close(run(rebuilt, x[:, 20:], through_a_file(cache)), expected)
+    twins, twin_cache = pickle.loads(pickle.dumps((layers, cache)))
+    close(run(twins, x[:, 20:], twin_cache), expected)
+    with pytest.raises(posx.PosxError, match="other weights"):
+        run(other, x[:, 20:], through_a_file(cache))
+    with pytest.raises(posx.PosxError, match="has not seen the cache's earlier tokens"):
+        run(rebuilt, x[:, 20:], cache)
+    layers[0](x[:, 20:], cache=cache)
+    with pytest.raises(posx.PosxError, match="have seen different tokens"):
+        run(layers, x[:, 20:], cache)
+
+
+def test_a_cache_is_refused_under_another_encoding_and_under_checkpointing():
+    layer = layer_of("rope")
+    x, _ = example()
+    cache = posx.Cache()
+    with pytest.raises(posx.PosxError, match="activation checkpointing"):
+        checkpoint(layer, x, cache=cache, use_reentrant=False).sum().backward()
+    layer.encoding = layer.encoding.extended("yarn", 128)
+    for given in (cache, deepcopy(cache)):
+        with pytest.raises(posx.PosxError, match=r"encoding has changed|other weights or settings"):
+            layer(x, cache=given)
+
+
+@pytest.mark.parametrize("spec", ["rope", "shaw", "conv", "gated_delta"])
+@pytest.mark.parametrize("prompt_in_bf16", [False, True])
+@torch.no_grad()
+def test_a_step_may_have_another_precision_than_the_prompt(spec, prompt_in_bf16):
+    layer = layer_of(spec, canon=True)
+    x, _ = example()
+    cache = posx.Cache()
+    with torch.autocast("cpu", torch.bfloat16, enabled=prompt_in_bf16):
+        layer(x[:, :23], cache=cache)
+    with torch.autocast("cpu", torch.bfloat16, enabled=not prompt_in_bf16):
+        found = layer(x[:, 23:], cache=cache)
+    exact = layer(x)[:, 23:]
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = layer(x)[:, 23:]
+    assert (found - exact).norm() < 2 * (rounded - exact).norm()
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+def test_heads_of_any_width_train_with_dropout_under_checkpointing(spec):
+    dropout = 0 if spec == "gated_delta" else 0.3
+    options = {"head_width": 12, "dropout": dropout, "gate": True, "canon": True}
+    layer = posx.Attention(32, 3, spec, 32, separators=[1], **options)
+    assert layer.query.weight.shape == (36, 32)
+    x, tokens = example()
+    given = {"tokens": tokens, "documents": tokens.cumsum(1) // 20}
+    gradients = []
+    for run in (layer, partial(checkpoint, layer, use_reentrant=False)):
+        torch.manual_seed(0)
+        y = run(x.requires_grad_(), **given)
+        gradients.append(torch.autograd.grad(y.square().sum(), x)[0])
+    close(*gradients)
+    assert torch.allclose(y, layer.eval()(x, **given)) == (not dropout)
+
+
+@pytest.mark.parametrize("spec", ["nope", "alibi", "t5", {"name": "rope", "entmax": 1.5}], ids=str)
+@pytest.mark.parametrize("gradients", [False, True])
+def test_dropout_drops_weights_and_keeps_their_mean(spec, gradients):
+    layer = posx.Attention(8, 1, spec, 16, dropout=0.25)
+    x = torch.randn(1, 4, 8)
+    with torch.set_grad_enabled(gradients):
+        draws = layer(x.expand(8000, -1, -1))
+    # The first query has one key, of weight 1.
+    assert (draws[:, 0] == 0).all(-1).float().mean().item() == pytest.approx(0.25, abs=0.025)
+    close(draws.mean(0), layer.eval()(x)[0], 0.03)
+
+
+OWN_TABLES = [*SPECS, {"name": "fox", "layers": [0, 3], "log_scale": True}, "./head_gate.py"]
+OWN_TABLES.append({"name": "mix", "parts": ["learned", {"name": "gated_delta", "layers": [1, 2]}]})
+
+
+@pytest.mark.parametrize("spec", OWN_TABLES, ids=str)
+def test_a_layer_holds_only_its_own_tables_and_loads_a_state_that_has_all(spec):
+    Path("head_gate.py").write_text(documented("plugins.md", "head_gate.py"))
+    shared = posx.build_encoding(spec, 32, 4, 4, 32, separators=[1])
+    with_all = shaken(posx.Attention(32, 4, shared, layer=3))
+    layer = posx.Attention(32, 4, spec, 32, layer=3, separators=[1])
+    layer.load_state_dict(with_all.state_dict())
+    layer.load_state_dict(deepcopy(layer).state_dict())
+    x, tokens = example()
+    y = layer(x, tokens=tokens)
+    close(y, with_all(x, tokens=tokens))
+    y.sum().backward()
+    assert all(parameter.grad is not None for parameter in layer.parameters())
+    if spec in ("shaw", "fire", "path", "./head_gate.py"):
+        sizes = [sum(p.numel() for p in e.parameters()) for e in (layer.encoding, shared)]
+        assert 4 * sizes[0] == sizes[1]
+
+
+DISTRIBUTED = """
+import copy, os, torch, posx
+from torch import distributed, nn
+from posx.encodings import ENCODINGS
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        names = [name for name in ENCODINGS if name != "mix"]
+        own = [posx.Attention(8, 2, name, 16, layer=2, separators=[1]) for name in names]
+        shared = posx.build_encoding({"name": "fire", "layers": [1]}, 8, 2, 2, 16)
+        self.layers = nn.ModuleList(own + [posx.Attention(8, 2, shared, layer=n) for n in (0, 1)])
+
+    def forward(self, x, tokens):
+        documents = tokens.cumsum(1) // 9
+        return sum(layer(x, tokens=tokens, documents=documents) for layer in self.layers)
+
+torch.set_num_threads(1)
+torch.manual_seed(0)
+single = Model()
+x, tokens = torch.randn(2, 12, 8), torch.randint(4, (2, 12))
+child = os.fork()
+rank = int(child == 0)
+distributed.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(single))
+for _ in range(2):  # an unused parameter stops the second step
+    parallel(x[rank, None], tokens[rank, None]).square().mean().backward()
+    single(x, tokens).square().mean().backward()
+distributed.barrier()
+if rank:
+    os._exit(0)
+os.waitpid(child, 0)
+pairs = zip(parallel.parameters(), single.parameters())
+print(max((a.grad - b.grad).abs().max().item() for a, b in pairs if a.requires_grad))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and names Linux's loopback device")
+def test_two_processes_get_the_gradients_of_one(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    assert float(python(DISTRIBUTED)) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spec", ["rope", "alibi", "t5", "learned", MIX], ids=str)
+def test_it_trains_under_compile_with_two_graphs_for_any_length(spec):
+    torch.compiler.reset()
+    layer = shaken(posx.Attention(32, 4, spec, 700, kv_heads=2)).train()
+    counter = CompileCounter()
+    compiled = torch.compile(layer, backend=counter, fullgraph=True)
+    for length in [*range(13, 29, 2), 200, 700]:
+        x, tokens = example(2, length)
+        given = {"tokens": tokens, "mask": tokens > 0}
+        ours, theirs = (
+            torch.autograd.grad(run(x.requires_grad_(), **given).square().sum(), x)[0]
+            for run in (compiled, layer)
+        )
+        close(ours, theirs, 1e-4)
+    assert counter.frame_count <= 2
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)
@@ -181,7 +454,6 @@ def test_the_cache_keeps_only_the_key_value_heads():
     assert sizes[0] == 4 * sizes[1]
 
 
-@torch.no_grad()
 def test_a_copy_of_a_cache_goes_on_apart_and_ids_go_on_from_the_last():
     layer, (x, _), cache = layer_of("rope"), example(), posx.Cache()
     ids = torch.cat([torch.arange(10), 50 + torch.arange(14)])
@@ -215,16 +487,6 @@ def test_it_is_an_ordinary_module(spec):
         rough = in_chunks(lambda p, c: layer(x[:, p], tokens=tokens[:, p], cache=c), 24, [20, 1])
     assert rough.dtype == torch.bfloat16 and (rough - exact).norm() < 0.03 * exact.norm()
     assert torch.equal(torch.get_rng_state(), state)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("spec", SPECS, ids=str)
-def test_it_compiles(spec):
-    torch.compiler.reset()
-    layer, (x, tokens) = layer_of(spec), example()
-    given = {"tokens": tokens, "mask": tokens > 0}
-    whole = spec in ("rope", "alibi", "t5", "learned")
-    close(torch.compile(layer, backend="eager", fullgraph=whole)(x, **given), layer(x, **given))
 
 
 def test_canon_is_a_depthwise_convolution_and_the_gate_a_sigmoid():
@@ -289,6 +551,15 @@ X = torch.zeros(2, 5, 32)
         ),
         (lambda: layer_of("stick_breaking", sink=True), "softmax is replaced"),
         (lambda: layer_of({"name": "./mean.py", "window": 3}), "has no window"),
+        (lambda: layer_of("rope", dropout=1), "dropout: expected a share"),
+        (lambda: layer_of("gated_delta", dropout=0.1), "it has no weights"),
+        (lambda: setattr(layer_of("alibi"), "encoding", encoding_of("alibi", 32, 1)), "1 heads"),
+        (lambda: layer_of("rope")(X, mask=torch.full((2, 5), 2)), "pass documents="),
+        (lambda: layer_of("rope")(X, documents=X[..., 0].long(), cache=posx.Cache()), "one doc"),
+        (lambda: layer_of("rope")(X, documents=[0, 0, 1, 1, 1]), "to be a tensor"),
+        (lambda: posx.attend(*torch.zeros(3, 1, 9, 2, 8), encoding_of("alibi")), "heads before"),
+        (lambda: posx.Cache().rewind(1), "can rewind 0 to 0"),
+        (lambda: posx.Cache().reorder(torch.tensor([True, False])), "row numbers"),
         (lambda: layer_of("rope")(X[0]), r"expected x \[B, T, 32\]"),
         (lambda: layer_of("rope")(X, mask=torch.ones(2, 9) > 0, cache=posx.Cache()), "new tokens"),
         (lambda: layer_of("rope")(X, mask=torch.zeros(2, 5)), "True on real tokens"),

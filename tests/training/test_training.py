@@ -51,7 +51,7 @@ def test_encodings_share_their_backbone_and_batches_and_seeds_do_not():
     backbone, batch = new_model(first).state_dict(), training_batch(first, first.build_task(), 3)
     for name in SPECS:
         options = name if isinstance(name, dict) else {"name": name}
-        reads_ids = options["name"] not in ("coupled", "rope_2d")
+        reads_ids = options["name"] in ("sinusoidal", "learned")
         config = config_of(encoding={**options, "random_offset": 99 if reads_ids else None})
         state = new_model(config).state_dict()
         assert all(torch.equal(state[key], value) for key, value in backbone.items())

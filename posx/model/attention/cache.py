@@ -1,227 +1,283 @@
 """Cached decoding and padding, which no encoding has to know of.
 
-A step that reads earlier tokens only ever sees unpadded examples. Without a cache, real tokens move
-to the front, where the causal mask hides the padding from them. With one, the examples that have
-had equally many real tokens form a group, which has a memory of its own.
+A step that reads earlier tokens never sees padding before a real token: the real ones move to the
+front, where the causal mask hides the rest from them. With a cache, a step takes together the
+examples that read equally many earlier tokens, or all examples if it can mask them itself.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from posx.encodings.base import State
+from posx.encodings.base import Encoding
 from posx.errors import InputError
+from posx.model.attention.memory import Group, Memory
 
-_LEAST_SPARE = 16  # tokens
-
-
-class _Held(NamedTuple):
-    buffer: Tensor  # with room after `stop`, so that a new token does not copy the old ones
-    dim: int
-    start: int
-    stop: int
+_SAMPLED_WEIGHTS = 8  # of each parameter, by which a saved cache knows its layers again
 
 
-@dataclass
-class Memory:
-    """What one step has kept of some examples' earlier tokens."""
+@dataclass(frozen=True)
+class Step:
+    """Something that a module does to its tokens, for which a cache keeps a memory."""
 
-    seen: int = 0
-    last_ids: Tensor | None = None  # [B, 1], once the caller has given position ids
-    state: State | None = None
-    held: dict[str, _Held] = field(default_factory=dict)
+    owner: nn.Module
+    name: str
+    encoding: Encoding | None
+    keep: int | None  # how many earlier tokens it reads; None for all
+    recurrent: bool = False
+    masks_rows: bool = False  # it can take examples that have had different numbers of tokens
 
-    def extend(self, name: str, new: Tensor, keep: int | None, dim: int = 1) -> Tensor:
-        """The earlier tokens and then the new ones. Of those it keeps the last `keep`, or all."""
-        whole, count = new, new.shape[dim]
-        if name in self.held:
-            buffer, _, start, stop = self.held[name]
-            if stop + count <= buffer.shape[dim] and _is_writable(buffer):
-                buffer.narrow(dim, stop, count).copy_(new)
-                stop += count
-                first = start if keep is None else max(start, stop - keep)
-                self.held[name] = _Held(buffer, dim, first, stop)
-                return buffer.narrow(dim, start, stop - start)
-            whole = torch.cat([buffer.narrow(dim, start, stop - start), new], dim)
-        length = whole.shape[dim]
-        kept, shape = length if keep is None else min(keep, length), list(whole.shape)
-        shape[dim] = 0 if torch.is_grad_enabled() else max(_LEAST_SPARE, kept // 4)
-        buffer = torch.cat([whole.narrow(dim, length - kept, kept), whole.new_empty(shape)], dim)
-        self.held[name] = _Held(buffer, dim, 0, kept)
-        return whole
-
-    def of(self, rows: list[int]) -> "Memory":
-        return Memory(
-            self.seen,
-            None if self.last_ids is None else self.last_ids[rows],
-            self.state and tuple(part[rows] for part in self.state),
-            {name: held._replace(buffer=held.buffer[rows]) for name, held in self.held.items()},
-        )
-
-
-def _is_writable(buffer: Tensor) -> bool:
-    frozen = buffer.is_inference() and not torch.is_inference_mode_enabled()
-    return not (frozen or torch.is_grad_enabled())
+    def signature(self) -> str:
+        """Its settings, and some of its weights."""
+        facts: list[Any] = [self.name, self.keep]
+        for part in self.encoding.modules() if self.encoding else ():
+            if isinstance(part, Encoding):
+                options = {k: v for k, v in vars(part.options).items() if k != "parts"}
+                facts += [type(part).__name__, options, getattr(part, "test_length", None)]
+        for parameter in self.owner.parameters():
+            stride = 1 + parameter.numel() // _SAMPLED_WEIGHTS
+            facts.append(parameter.detach().flatten()[::stride].tolist())
+        return repr(facts)
 
 
 class Cache:
-    """The earlier tokens of one batch, for every layer that it is passed to."""
+    """The earlier tokens of one batch, for every layer of one model."""
 
     def __init__(self) -> None:
-        self._batch: int | None = None
-        # By module and step: the rows of each group of examples, and their memory.
-        self._groups: dict[tuple[int, str], list[tuple[list[int], Memory]]] = {}
+        self._memories: list[Memory] = []  # in the order in which the model runs its steps
+        self._steps: dict[tuple[nn.Module, str], tuple[int, Step]] = {}  # with each one's index
+        self._unclaimed: list[str] = []  # the signatures of a copy's steps, until they have run
+
+    @property
+    def length(self) -> int:
+        """The tokens so far, padding included."""
+        return max((memory.length for memory in self._memories), default=0)
 
     @property
     def nbytes(self) -> int:
-        memories = [memory for groups in self._groups.values() for _, memory in groups]
-        buffers = [held.buffer for memory in memories for held in memory.held.values()]
-        return sum(x.nbytes for x in (*buffers, *(x for m in memories for x in m.state or ())))
+        tensors = {buffer for memory in self._memories for buffer in memory.buffers.values()}
+        for memory in self._memories:
+            tensors.update(part for entry in memory.states if entry for part in entry[0])
+        return sum(tensor.nbytes for tensor in tensors)
 
-    def _regroup(self, key: tuple[int, str], counts: list[int]) -> list[tuple[list[int], Memory]]:
-        """So that the examples of a group all bring equally many new tokens."""
-        if self._batch not in (None, len(counts)):
+    def reorder(self, rows: Sequence[int] | Tensor) -> None:
+        """Example n becomes what example `rows[n]` was. Rows may repeat, or leave some out."""
+        chosen = rows.tolist() if hasattr(rows, "tolist") else rows
+        if not isinstance(chosen, Sequence) or not chosen or not all(map(_is_whole, chosen)):
+            raise InputError(f"reorder takes a list of row numbers, not {rows!r}")
+        batch = len(self._memories[0].seen) if self._memories else None
+        if batch and not 0 <= min(chosen) <= max(chosen) < batch:
+            raise InputError(f"this cache has rows 0 to {batch - 1}, not {list(chosen)}")
+        self._memories = [memory.of_rows(list(map(int, chosen))) for memory in self._memories]
+
+    def rewind(self, count: int) -> None:
+        """Forgets the last `count` tokens, padding included. If it can't, nothing changes."""
+        count = count.tolist() if isinstance(count, Tensor) else count
+        if not _is_whole(count) or not 0 <= count <= self.length:
+            raise InputError(f"this cache can rewind 0 to {self.length} tokens, not {count!r}")
+        length = self.length - int(count)
+        ahead = [memory for memory in self._memories if memory.length > length]
+        for memory in ahead:
+            if reason := memory.why_not_back_to(length):
+                raise InputError(
+                    f"can't rewind {count}: {reason}. To go back, keep a copy.deepcopy(cache)"
+                )
+        for memory in ahead:
+            memory.go_back_to(length)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the model. Its layers claim their memories again as they next run."""
+        signatures = [step.signature() for _, step in self._steps.values()] + self._unclaimed
+        return {"_memories": self._memories, "_steps": {}, "_unclaimed": signatures}
+
+    def __deepcopy__(self, memo: dict | None = None) -> "Cache":
+        copy = Cache()
+        vars(copy).update(self.__getstate__())
+        copy._memories = [m.of_rows(list(range(len(m.seen)))) for m in self._memories]
+        return copy
+
+    __copy__ = __deepcopy__  # a shallow copy would write into this one's buffers
+
+    def _memory_for(self, step: Step, batch: int, count: int) -> Memory:
+        """For a call with `count` new tokens."""
+        if torch._C._current_graph_task_id() != -1:
             raise InputError(
-                f"this cache holds a batch of {self._batch}, and x has {len(counts)} examples; "
-                "start a new posx.Cache() for each batch"
+                "activation checkpointing runs a layer again in the backward pass, which would "
+                "add its tokens to the cache twice; pass no cache to a checkpointed layer"
             )
-        self._batch = len(counts)
-        if key in self._groups and min(counts) == max(counts):
-            return self._groups[key]
-        groups = []
-        for rows, memory in self._groups.get(key) or [(list(range(len(counts))), Memory())]:
-            alike: dict[int, list[int]] = {}
-            for place, row in enumerate(rows):
-                alike.setdefault(counts[row], []).append(place)
-            for places in alike.values():
-                own = memory if len(alike) == 1 else memory.of(places)
-                groups.append(([rows[place] for place in places], own))
-        self._groups[key] = groups
-        return groups
+        if self._memories and len(self._memories[0].seen) != batch:
+            raise InputError(
+                f"this cache holds a batch of {len(self._memories[0].seen)}, and x has {batch} "
+                "examples; choose rows with cache.reorder, or start a new posx.Cache()"
+            )
+        if (step.owner, step.name) not in self._steps:
+            self._admit(step, batch, count)
+        index, known = self._steps[step.owner, step.name]
+        memory = self._memories[index]
+        if known.encoding is not step.encoding:
+            raise InputError("the layer's encoding has changed; start a new posx.Cache()")
+        # The first step of a pass finds all steps level, and each later one is behind it.
+        first = self._memories[0]
+        if memory is first:
+            in_step = all(other.length == memory.length for other in self._memories)
+        else:
+            in_step = memory.length + count == first.length
+        if not in_step:
+            raise InputError(
+                "this cache's layers have seen different tokens: a call failed half way, a layer "
+                "was skipped or run twice, or it is another model's; start a new posx.Cache()"
+            )
+        return memory
+
+    def _admit(self, step: Step, batch: int, count: int) -> None:
+        if self._unclaimed:
+            if step.signature() != self._unclaimed[0]:
+                raise InputError(
+                    "this cache was filled by a layer with other weights or settings; "
+                    "load it with its own model, or start a new posx.Cache()"
+                )
+            del self._unclaimed[0]
+        elif any(memory.length != count for memory in self._memories):
+            raise InputError(
+                "this layer has not seen the cache's earlier tokens; start a new posx.Cache(), or "
+                "give a rebuilt model copy.deepcopy(cache)"
+            )
+        else:
+            self._memories.append(Memory.empty(batch, step.keep))
+        self._steps[step.owner, step.name] = len(self._steps), step
 
 
-# Takes unpadded tokens, and tensors [B, T, ...] for them, and returns [B, T, ...].
-Step = Callable[..., Tensor]
+torch.serialization.add_safe_globals([Cache, Memory])  # so that torch.load opens a saved cache
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 @dataclass
 class NewTokens:
     """The tokens of one call."""
 
-    positions: Tensor | None = None  # [T] or [B, T]; by default they count the real tokens
+    positions: Tensor | None = None  # [T] or [B|1, T]; by default they count the real tokens
     tokens: Tensor | None = None  # [B, T]
     mask: Tensor | None = None  # [B, T], False on padding
     cache: Cache | None = None
-    memory: Memory | None = None  # within a step
+    group: Group | None = None  # within a step, in place of the cache
 
-    def run(self, owner: nn.Module, name: str, step: Step, *tensors: Tensor) -> Tensor:
-        """`step` on the real tokens. The result is 0 on padding."""
-        if self.mask is None:
-            if self.cache is None:
-                return step(self, *tensors)
-            batch, length = tensors[0].shape[:2]
-            return self._in_groups((id(owner), name), step, tensors, [length] * batch)
-        order = (~self.mask).to(torch.uint8).argsort(dim=1, stable=True)
-        real = self.mask.gather(1, order)
+    def run(self, step: Step, work: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """Calls `work` on tokens that have any padding last, and on `tensors` [B, T, ...] for them.
 
-        def to_front(x: Tensor) -> Tensor:
-            return _picked(x, order, real)
+        Those must be finite on padding, where the result is 0.
+        """
+        mask = self.mask
+        if self.cache is not None and mask is not None and mask.all():
+            return replace(self, mask=None).run(step, work, *tensors)
+        if mask is None:
+            return self._in_groups(step, work, tensors, None)
+        order = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
+        real = mask.gather(1, order)
+        moved = self._changed(lambda x: _picked(x.expand_as(order), order, real))
+        tensors = tuple(_picked(x, order) for x in tensors)
+        out = moved._in_groups(step, work, tensors, mask)
+        return _picked(out, order.argsort(dim=1), mask)
 
-        packed, tensors = self._changed(to_front, order.shape), tuple(map(to_front, tensors))
-        if self.cache is None:
-            out = step(packed, *tensors)
-        else:
-            out = packed._in_groups((id(owner), name), step, tensors, real.sum(1).tolist())
-        return _picked(out, order.argsort(dim=1), self.mask)
+    def run_local(self, step: Step, mix: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """For a causal function of x [B, T, C] alone."""
 
-    def run_local(
-        self,
-        owner: nn.Module,
-        name: str,
-        mix: Callable[[Tensor], Tensor],
-        x: Tensor,
-        keep: int | None,
-    ) -> Tensor:
-        """For a causal function of x [B, T, C] alone, which reads `keep` tokens back."""
+        def work(new: NewTokens, x: Tensor) -> Tensor:
+            return mix(new.with_earlier("x", x))[:, -x.shape[1] :]
 
-        def step(new: NewTokens, x: Tensor) -> Tensor:
-            return mix(new.with_earlier("x", x, keep))[:, -x.shape[1] :]
+        return self.run(step, work, x)
 
-        return self.run(owner, name, step, x)
+    def with_earlier(self, name: str, new: Tensor) -> Tensor:
+        """[B, T, ...] after the earlier tokens that the step reads."""
+        return new if self.group is None else self.group.extend(name, new)
 
-    def with_earlier(self, name: str, new: Tensor, keep: int | None, dim: int = 1) -> Tensor:
-        if self.memory is None or keep == 0:
-            return new
-        return self.memory.extend(name, new, keep, dim)
-
-    def tokens_with_earlier(self, keep: int | None) -> Tensor | None:
-        return None if self.tokens is None else self.with_earlier("tokens", self.tokens, keep)
+    def tokens_with_earlier(self) -> Tensor | None:
+        """None unless they were given in every call."""
+        if self.group is not None and self.group.memory.keep != 0:
+            memory = self.group.memory
+            if self.tokens is None or (memory.length and "tokens" not in memory.buffers):
+                memory.buffers.pop("tokens", None)
+                return None
+        return None if self.tokens is None else self.with_earlier("tokens", self.tokens)
 
     @property
     def consecutive(self) -> bool:
         """Whether the ids are known to count the tokens."""
-        return self.positions is None and (self.memory is None or self.memory.last_ids is None)
+        return self.positions is None and (self.group is None or self.group.memory.ids is None)
 
-    def position_ids(self, x: Tensor, count: int, keep: int | None = 0) -> Tensor:
-        """[T] or [B, T] for `count` new tokens of a batch like x, after the earlier ones kept."""
-        memory = self.memory
-        seen = memory.seen if memory else 0
-        earlier = seen if keep is None else min(keep, seen)
-        if self.consecutive:
-            return torch.arange(seen - earlier, seen + count, device=x.device)
-        if self.positions is not None:
-            ids = self.positions
-        else:
-            assert memory and memory.last_ids is not None
-            ids = memory.last_ids + 1 + torch.arange(count, device=x.device)
-        if memory is None or keep == 0:
-            return ids
-        if earlier and "ids" not in memory.held:  # the first call that gives any
-            counted = torch.arange(seen - earlier, seen, device=x.device)
-            memory.extend("ids", counted.expand(len(x), -1), keep)
-        return memory.extend("ids", ids.expand(len(x), -1), keep)
+    def position_ids(self, count: int, device: torch.device, with_earlier: bool = False) -> Tensor:
+        """[T] or [B, T], for `count` new tokens."""
+        if self.group is not None:
+            return self.group.ids(count, device, with_earlier).squeeze(0)
+        return torch.arange(count, device=device) if self.positions is None else self.positions
 
-    def _changed(self, change: Callable[[Tensor], Tensor], shape: torch.Size) -> "NewTokens":
-        positions, tokens = (
-            None if x is None else change(x.expand(shape)) for x in (self.positions, self.tokens)
-        )
-        return NewTokens(positions, tokens, None, self.cache)
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> "NewTokens":
+        given = (self.positions, self.tokens, self.mask)
+        positions, tokens, mask = (None if x is None else change(x) for x in given)
+        return NewTokens(positions, tokens, mask, self.cache)
 
     def _in_groups(
-        self, key: tuple[int, str], step: Step, tensors: tuple[Tensor, ...], counts: list[int]
+        self,
+        step: Step,
+        work: Callable[..., Tensor],
+        tensors: tuple[Tensor, ...],
+        given_mask: Tensor | None,
     ) -> Tensor:
-        """Each example's first `counts` tokens are real."""
-        assert self.cache is not None
-        groups, like = self.cache._regroup(key, counts), tensors[0]
-        if len(groups) == 1 and counts[0] == like.shape[1]:
-            return self._remembering(groups[0][1], step, tensors)
+        """The result has the shape of the last tensor."""
+        if self.cache is None:
+            return work(self, *tensors)
+        batch, length = tensors[0].shape[:2]
+        counts = [length] * batch if given_mask is None else given_mask.sum(1).tolist()
+        memory = self.cache._memory_for(step, batch, length)
+        memory.note_ids(self.positions, tensors[0])
+        groups = _grouped(step, memory, counts)
         out = None
-        for rows, memory in groups:
-            if count := counts[rows[0]]:
-                own = itemgetter((rows, slice(count)))
-                part = self._changed(own, like.shape[:2])
-                found = part._remembering(memory, step, tuple(map(own, tensors)))
-                out = found.new_zeros(*like.shape[:2], *found.shape[2:]) if out is None else out
-                out[rows, :count] = found
-        return torch.zeros_like(like) if out is None else out
+        for group in groups:
+            # A recurrent state must not take in the padding.
+            count = counts[group.rows[0]] if step.recurrent else length
+            if len(group.rows) == batch and count == length:
+                out = work(NewTokens(None, self.tokens, self.mask, None, group), *tensors)
+            elif count:
+                own = (group.index(), slice(count))
+                part = replace(self, positions=None)._changed(itemgetter(own))
+                found = work(replace(part, cache=None, group=group), *(x[own] for x in tensors))
+                if out is None:
+                    out = found.new_zeros(batch, tensors[-1].shape[1], *found.shape[2:])
+                out[own] = found
+        for group in groups:
+            for place, row in enumerate(group.rows):
+                if group.new_state is not None:
+                    memory.states[row] = group.new_state, place
+        memory.advance(length, counts, given_mask)
+        return torch.zeros_like(tensors[-1]) if out is None else out
 
-    def _remembering(self, memory: Memory, step: Step, tensors: tuple[Tensor, ...]) -> Tensor:
-        new, (batch, count) = (
-            NewTokens(self.positions, self.tokens, memory=memory),
-            tensors[0].shape[:2],
-        )
-        out = step(new, *tensors)
-        if not new.consecutive:
-            memory.last_ids = new.position_ids(out, count).expand(batch, -1)[:, -1:].clone()
-        memory.seen += count
-        return out
+
+def _grouped(step: Step, memory: Memory, counts: list[int]) -> list[Group]:
+    alike = defaultdict(list)
+    for row, held in enumerate(memory.held):
+        key: tuple[int, ...] = (held if step.keep is None else min(held, step.keep),)
+        if step.recurrent:
+            entry = memory.states[row]
+            key += (counts[row], id(entry and entry[0]))
+        alike[key].append(row)
+    if len(alike) > 1 and step.masks_rows:
+        return [Group(memory, list(range(len(counts))), None)]
+    return [Group(memory, rows, key[0]) for key, rows in alike.items()]
 
 
-def _picked(x: Tensor, order: Tensor, real: Tensor) -> Tensor:
-    """x [B, T, ...] in this order [B, T], with zeros where a token is not real."""
-    shape = (*order.shape, *[1] * (x.ndim - 2))
-    return x.gather(1, order.view(shape).expand_as(x)).masked_fill(~real.view(shape), 0)
+def _picked(x: Tensor, order: Tensor, real: Tensor | None = None) -> Tensor:
+    """x [B, T, ...] in this order [B, T], with zeros where a token is not `real`."""
+    batch, length = order.shape
+    places = order + length * torch.arange(batch, device=order.device)[:, None]
+    picked = x.flatten(0, 1).index_select(0, places.flatten())
+    if real is not None:
+        picked.masked_fill_(~real.view(-1, *[1] * (x.ndim - 2)), 0)
+    return picked.view(x.shape)

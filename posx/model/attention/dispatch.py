@@ -15,6 +15,7 @@ from posx.model.attention.reference import is_noisy, open_block
 # cache. On a GPU, for few launches, and far below the 2^32 pairs past which a bias is misread.
 _CPU_PAIRS = 2**21
 _GPU_PAIRS = 2**26
+_COMPILED_PAIRS = 2**29
 _LONGEST_CPU_CALL = 2**14  # tokens; past this, one call could not be stopped for many seconds
 _STRIP_ROWS = 192
 _BAND_ROWS = 64
@@ -41,6 +42,7 @@ def attend(
     `inputs` [B, T, D] and `tokens` [B, T] are for encodings that read them.
     `block_size` is the number of queries to take at a time. k and v may have fewer heads than q.
     """
+    _check_encoding(encoding, q, layer)
     _check_shapes(q, k, v, positions, inputs, tokens)
     if positions is None:
         require_none_drawn(encoding.options, training=False)
@@ -53,14 +55,20 @@ def attend(
 
 def reads_only_distance(plan: LayerPlan) -> bool:
     """Whether a layer needs nothing of earlier tokens but rotated keys, values and positions."""
-    simple = plan.path in ("plain", "by_distance") and not is_noisy(plan)
+    simple = plan.path in ("plain", "by_distance")
     return simple and plan.turns_keys_once and plan.hooks.isdisjoint(["prepare", "adjust_output"])
 
 
-def decodes_fused(q: Tensor, sink: Tensor | None) -> bool:
-    """Whether these queries can take `for_one_query`, if their layer `reads_only_distance`."""
-    lean = q.shape[2] == 1 and q.is_cpu and sink is None and not torch.is_grad_enabled()
-    return lean and context.current().fused
+def decodes_fused(block: Block) -> bool:
+    """Whether the block can take `for_one_query`, if its layer `reads_only_distance`."""
+    return block.q.shape[2] == 1 and _takes_shortcuts(block)
+
+
+def _takes_shortcuts(block: Block) -> bool:
+    """They lean on the CPU's fused kernel, and lose to one dense block in training."""
+    scoring_on_cpu = block.q.is_cpu and not torch.is_grad_enabled()
+    plain = block.sink is None and not block.dropout
+    return scoring_on_cpu and plain and context.current().fused
 
 
 def attend_block(
@@ -69,7 +77,7 @@ def attend_block(
     """[B, H, Q, d] for a whole sequence's block, whose positions may be known to rise by one."""
     v = block.v
     assert v is not None
-    if decodes_fused(block.q, block.sink) and reads_only_distance(plan):
+    if decodes_fused(block) and reads_only_distance(plan):
         return fast_paths.for_one_query(block, v, plan)
     extra = block.q.shape[-1] - v.shape[-1]
     if not plan.attends:
@@ -82,6 +90,19 @@ def attend_block(
     return plan.encoding.adjust_output(block, out)
 
 
+def _check_encoding(encoding: Encoding, q: Tensor, layer: int) -> None:
+    if not isinstance(encoding, Encoding):
+        raise InputError(f"expected an encoding from posx.build_encoding, not {encoding!r}")
+    sizes = encoding.sizes
+    if q.ndim != 4 or (q.shape[1], q.shape[3]) != (sizes.heads, sizes.head_width):
+        raise InputError(
+            f"expected q [B, {sizes.heads}, Q, {sizes.head_width}], with the encoding's heads "
+            f"before the tokens, not {list(q.shape)}"
+        )
+    if not 0 <= layer < sizes.layers:
+        raise InputError(f"layer: this encoding has layers 0 to {sizes.layers - 1}, not {layer}")
+
+
 def _check_shapes(
     q: Tensor,
     k: Tensor,
@@ -91,16 +112,16 @@ def _check_shapes(
     tokens: Tensor | None,
 ) -> None:
     fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and len(q) == len(k)
-    if not fits or q.shape[2] > k.shape[2] or q.shape[1] % k.shape[1]:
+    if not fits or q.shape[2] > k.shape[2] or q.shape[1] % k.shape[1] or q.shape[3] != k.shape[3]:
         raise InputError(
             "expected q [B, H, Q, d] and k, v [B, H, T, d] with Q <= T, where k and v may have "
             f"heads that divide H; not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         )
     length = k.shape[2]
-    if positions is not None and positions.shape[-1] != length:
+    if positions is not None and positions.shape not in ((length,), (1, length), (len(q), length)):
         raise InputError(f"expected positions [T] or [B, T] with T = {length}")
     for name, given, rank in (("inputs [B, T, D]", inputs, 3), ("tokens [B, T]", tokens, 2)):
-        if given is not None and (given.ndim != rank or given.shape[1] != length):
+        if given is not None and (given.ndim != rank or given.shape[:2] != (len(q), length)):
             raise InputError(
                 f"expected {name} for all T = {length} tokens, not {list(given.shape)}"
             )
@@ -112,15 +133,19 @@ def _by_fastest_path(
     q = block.q
     batch, heads, length, head_width = block.k.shape
     path = "rewritten" if is_noisy(plan) else plan.path
+    if torch.compiler.is_compiling() and batch * heads * length**2 <= _COMPILED_PAIRS:
+        # One block, since each number of blocks would need a graph of its own.
+        if path == "plain" and plan.window is None and q.shape[2] == length:
+            return fast_paths.causal(block, v, plan)
+        return fast_paths.in_blocks(block, v, plan, length)
     window = min(length, plan.window or length)
     pairs = (_CPU_PAIRS if q.is_cpu else _GPU_PAIRS) * context.current().share
     if path in ("rewritten", "near_and_far"):  # such hooks hold several values for each pair
         pairs /= 2
     # Elsewhere torch falls back to a kernel that holds all T x T scores.
     fused = context.current().fused and (q.is_cpu or (q.is_cuda and head_width % 8 == 0))
-    # The shortcuts lean on the CPU's fused kernel, and lose to one dense block in training.
     scoring_on_cpu = q.is_cpu and not torch.is_grad_enabled()
-    shortcuts = scoring_on_cpu and fused and block.sink is None
+    shortcuts = _takes_shortcuts(block)
     whole_rows = consecutive and window == length
     one_call = block_size is None and (length <= _LONGEST_CPU_CALL or not scoring_on_cpu)
 

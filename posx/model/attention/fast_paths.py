@@ -42,33 +42,62 @@ def causal(block: Block, v: Tensor, plan: LayerPlan) -> Tensor:
     q = scaled_queries(block, plan)
     with sdpa_kernel(_CAUSAL_KERNELS) if q.is_cuda else nullcontext():
         if block.sink is None:
-            return F.scaled_dot_product_attention(q, block.k, v, is_causal=True)
+            return F.scaled_dot_product_attention(
+                q, block.k, v, dropout_p=block.dropout, is_causal=True
+            )
         # The sink is a first token of value 0, which every query meets in one more dimension.
         width = q.shape[-1]
         room = (0, _ALIGNMENT, 1, 0)
         q = F.pad(q * width**-0.5, room, value=1)
         k = F.pad(block.k, room)
         k[:, :, 0, width] = block.sink
-        out = F.scaled_dot_product_attention(q, k, F.pad(v, room), is_causal=True, scale=1)
+        out = F.scaled_dot_product_attention(
+            q, k, F.pad(v, room), dropout_p=block.dropout, is_causal=True, scale=1
+        )
         return out[:, :, 1:, :width]
 
 
 def for_one_query(block: Block, v: Tensor, plan: LayerPlan) -> Tensor:
     """Decoding, which needs no mask. k and v may have fewer heads than q."""
-    _, groups, length, _ = v.shape
+    length = v.shape[2]
     if plan.window and plan.window < length:
         block = block.part(block.queries, slice(length - plan.window, length))
         v = v[:, :, block.keys]
-    q = scaled_queries(block, plan)
     bias = plan.encoding.score(block)
+    return _on_shared_keys(scaled_queries(block, plan), block.k, v, bias, dropout=0)
+
+
+def on_uneven_rows(
+    block: Block, v: Tensor, plan: LayerPlan, query_ids: Tensor, back: Tensor
+) -> Tensor:
+    """Decoding for examples whose keys end at different places, with a bias by distance or none.
+
+    `query_ids` is [B|1, Q], and `back` [B, 1, Q, K] counts the tokens from each query to each key.
+    """
+    hidden = back < 0
+    if plan.window:
+        hidden |= back >= plan.window
+    mask = torch.zeros_like(hidden, dtype=v.dtype).masked_fill_(hidden, -torch.inf)
+    if "score" in plan.hooks:
+        ids = torch.cat([x.expand(len(v), -1) for x in (block.positions, query_ids)], dim=1)
+        queries = slice(block.keys.stop, ids.shape[1])
+        bias = plan.encoding.score(replace(block, positions=ids, queries=queries))
+        mask = mask if bias is None else mask + bias
+    with sdpa_kernel(_BIAS_KERNELS) if v.is_cuda else nullcontext():
+        return _on_shared_keys(block.q, block.k, v, mask, block.dropout)
+
+
+def _on_shared_keys(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+    """k and v may have fewer heads than q. Those that share them stand as one head's queries."""
+    batch, groups, length, _ = k.shape
     if bias is not None:
-        bias = bias.to(q.dtype).expand(*q.shape[:3], v.shape[2])
+        bias = bias.to(q.dtype).expand(*q.shape[:3], length)
     if groups == q.shape[1]:
-        return F.scaled_dot_product_attention(q, block.k, v, attn_mask=bias)
-    bias = None if bias is None else bias.reshape(len(q), groups, -1, v.shape[2])
-    # The heads that share their keys stand as the queries of one head.
-    grouped = q.reshape(len(q), groups, -1, q.shape[-1])
-    out = F.scaled_dot_product_attention(grouped, block.k, v, attn_mask=bias)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=bias, dropout_p=dropout)
+    if bias is not None:
+        bias = bias.reshape(batch, groups, -1, length)
+    grouped = q.reshape(batch, groups, -1, q.shape[-1])
+    out = F.scaled_dot_product_attention(grouped, k, v, attn_mask=bias, dropout_p=dropout)
     return out.reshape(*q.shape[:3], -1)
 
 
@@ -79,7 +108,7 @@ def in_blocks(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor:
         window = plan.window or queries.stop
         keys = slice(max(0, queries.start - window + 1), queries.stop)
         part = block.part(queries, keys)
-        values = v if keys == block.keys else v[:, :, keys]
+        values = v if part is block else v[:, :, keys]
         if plan.rewrites or is_noisy(plan):
             return attend_plainly(part, values, plan)
         q = scaled_queries(part, plan)
@@ -101,7 +130,9 @@ def in_blocks(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor:
             k = F.pad(k, (0, 0, 0, 1))
             values = F.pad(values, (0, 0, 0, 1))
         with sdpa_kernel(_BIAS_KERNELS) if q.is_cuda else nullcontext():
-            return F.scaled_dot_product_attention(q, k, values, attn_mask=mask.contiguous())
+            return F.scaled_dot_product_attention(
+                q, k, values, attn_mask=mask.contiguous(), dropout_p=block.dropout
+            )
 
     return _each_block(block, rows, attend_to)
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from posx.encodings.base import Block
+from posx.encodings.base import Block, of_layer
 from posx.encodings.plan import LayerPlan
 from posx.errors import InputError
 
@@ -66,7 +67,7 @@ def _log_scaled(x: Tensor, block: Block, plan: LayerPlan) -> Tensor:
     visible = torch.arange(block.queries.start + 1, block.queries.stop + 1, device=x.device)
     if plan.window:
         visible = visible.clamp(max=plan.window)
-    gain = plan.scaled_by.log_scale[block.layer, :, None, None] * visible[:, None].log1p()
+    gain = of_layer(plan.scaled_by.log_scale, block.layer)[:, None, None] * visible[:, None].log1p()
     return x * gain.to(x.dtype)
 
 
@@ -100,6 +101,11 @@ def logits_of(block: Block, plan: LayerPlan, causal: bool = True) -> Tensor:
 
 def weights_of(block: Block, logits: Tensor, plan: LayerPlan) -> Tensor:
     """[B, H, Q, K] -> the same."""
+    weights = _normalised(block, logits, plan)
+    return F.dropout(weights, block.dropout) if block.dropout else weights
+
+
+def _normalised(block: Block, logits: Tensor, plan: LayerPlan) -> Tensor:
     if "replace_softmax" in plan.hooks:
         if block.sink is not None:
             raise InputError("this model has a sink, which needs the softmax that is replaced")

@@ -4,6 +4,7 @@
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,12 @@ from posx.encodings.base import Block, Encoding
 from posx.encodings.learned import Clamp, Learned
 from posx.encodings.plan import LayerPlan, layer_plans
 from posx.errors import InputError
-from posx.model.attention.cache import NewTokens
+from posx.model.attention.cache import NewTokens, Step
 from posx.model.attention.dispatch import attend_block, decodes_fused, reads_only_distance
-from posx.model.attention.fast_paths import for_one_query
-from posx.model.attention.reference import opened, whole_block
+from posx.model.attention.fast_paths import for_one_query, on_uneven_rows
+from posx.model.attention.reference import is_noisy, opened, whole_block
+
+_MOST_UNEVEN_QUERIES = 64  # in one call with a mask for each example, which holds all their scores
 
 
 def embedded(
@@ -28,38 +31,39 @@ def embedded(
     if new.tokens is None and "embed_tokens" in plan.hooks:
         raise InputError(f"{type(encoding).__name__} reads the tokens: pass tokens=[B, T]")
 
-    def step(part: NewTokens, x: Tensor) -> Tensor:
+    def work(part: NewTokens, x: Tensor) -> Tensor:
         count = x.shape[1]
-        keep = plan.embed_lookback
         if within_table:
-            ids = part.position_ids(x, count)
-            # Without a cache, the padding is still there, after the real tokens.
-            if new.mask is not None and new.cache is None:
-                ids = ids * (torch.arange(count, device=x.device) < new.mask.sum(1, keepdim=True))
-            _require_rows(encoding, ids)
-        ids = part.position_ids(x, count, keep)
-        whole = part.with_earlier("x", x, keep)
-        tokens = part.tokens_with_earlier(keep)
-        if tokens is None:
+            ids = part.position_ids(count, x.device)
+            _require_rows(encoding, ids if part.mask is None else ids * part.mask)
+        ids = part.position_ids(count, x.device, with_earlier=True)
+        whole = part.with_earlier("x", x)
+        if "embed_tokens" not in plan.hooks:
             return tail(encoding.embed(whole, ids), count)
+        tokens = part.tokens_with_earlier()
+        assert tokens is not None
         return tail(encoding.embed_tokens(whole, ids, tokens), count)
 
-    return new.run(owner, "embed", step, x)
+    return new.run(Step(owner, "embed", encoding, plan.embed_lookback), work, x)
 
 
 def _require_rows(encoding: Encoding, ids: Tensor) -> None:
     for table in encoding.modules():
         if isinstance(table, Learned) and not isinstance(table, Clamp):
             last = table.sizes.max_position
-            fits = ((ids >= 0) & (ids <= last)).all()
-            problem = (
+            require(
+                (ids >= 0) & (ids <= last),
                 f"the learned table has positions 0 to {last}, and this input is past them; "
-                'raise train_length, or use encoding.extended("interpolate", length)'
+                'raise train_length, or use encoding.extended("interpolate", length)',
             )
-            if torch.compiler.is_compiling():
-                torch._assert_async(fits, problem)
-            elif not fits:
-                raise InputError(problem)
+
+
+def require(conditions: Tensor, problem: str) -> None:
+    """Also under torch.compile, where a branch on a tensor would break the graph."""
+    if torch.compiler.is_compiling():
+        torch._assert_async(conditions.all(), problem)
+    elif not conditions.all():
+        raise InputError(problem)
 
 
 def before_sublayer(
@@ -72,7 +76,8 @@ def before_sublayer(
     def hook(x: Tensor) -> Tensor:
         return plan.encoding.before_sublayer(x, plan.layer, sublayer)
 
-    return new.run_local(owner, f"before {sublayer}", hook, x, plan.cache_lookback)
+    step = Step(owner, f"before {sublayer}", plan.encoding, plan.cache_lookback)
+    return new.run_local(step, hook, x)
 
 
 def attend_heads(
@@ -85,57 +90,79 @@ def attend_heads(
     *,
     inputs: Tensor,
     sink: Tensor | None = None,
+    dropout: float = 0,
     block_size: int | None = None,
 ) -> Tensor:
     """q [B, H, Q, d], k and v [B, G, T, d] and the layer's inputs [B, T, D] -> [B, H, Q, d]"""
 
-    def unpadded(new: NewTokens, q: Tensor, k: Tensor, v: Tensor, inputs: Tensor) -> Tensor:
-        ids = new.position_ids(q, k.shape[2])
-        block = whole_block(q, k, plan.layer, ids, inputs=inputs, v=v, tokens=new.tokens, sink=sink)
-        if new.memory is None:
-            return attend_block(opened(block, plan), plan, new.consecutive, block_size)
-        return _attend_with_memory(block, plan, new, block_size)
+    def attend(part: NewTokens, q: Tensor, k: Tensor, v: Tensor, inputs: Tensor) -> Tensor:
+        ids = part.position_ids(k.shape[2], k.device)
+        given: dict[str, Any] = {"tokens": part.tokens, "sink": sink, "dropout": dropout}
+        block = whole_block(q, k, plan.layer, ids, inputs=inputs, v=v, **given)
+        if part.group is None:
+            return attend_block(opened(block, plan), plan, part.consecutive, block_size)
+        return _attend_with_memory(block, plan, part, block_size)
 
     if new.mask is None and new.cache is None:
-        return unpadded(new, q, k, v, inputs)
+        return attend(new, q, k, v, inputs)
 
-    def by_token(new: NewTokens, inputs: Tensor, *heads: Tensor) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in heads)
-        return unpadded(new, q, k, v, inputs).transpose(1, 2).flatten(2)
+    def by_token(part: NewTokens, inputs: Tensor, *heads: Tensor) -> Tensor:
+        k, v, q = (x.transpose(1, 2) for x in heads)
+        return attend(part, q, k, v, inputs).transpose(1, 2)
 
-    heads = (x.transpose(1, 2) for x in (q, k, v))
-    mixed = new.run(owner, "attention", by_token, inputs, *heads)
-    return mixed.unflatten(-1, (q.shape[1], -1)).transpose(1, 2)
+    keep = None
+    if plan.path == "recurrent":
+        keep = 0
+    elif plan.window and plan.cache_lookback is not None:
+        keep = plan.window - 1 + plan.cache_lookback
+    masks_rows = (
+        reads_only_distance(plan)
+        and not (plan.log_scaled or is_noisy(plan) or sink is not None)
+        and q.shape[2] <= _MOST_UNEVEN_QUERIES
+    )
+    step = Step(owner, "attention", plan.encoding, keep, plan.path == "recurrent", masks_rows)
+    heads = (x.transpose(1, 2) for x in (k, v, q))
+    if reads_only_distance(plan):  # it needs no inputs, so don't move them
+        inputs = inputs[..., :1]
+    return new.run(step, by_token, inputs, *heads).transpose(1, 2)
 
 
 def _attend_with_memory(
     block: Block, plan: LayerPlan, new: NewTokens, block_size: int | None
 ) -> Tensor:
     """[B, H, Q, d], for a block of only the new tokens, before any hook."""
-    memory = new.memory
-    assert memory is not None and block.v is not None and block.inputs is not None
+    group = new.group
+    assert group is not None and block.v is not None and block.inputs is not None
     if plan.path == "recurrent":
         block = opened(block, plan)
-        out, memory.state = plan.encoding.advance_state(block, memory.state)
+        out, group.new_state = plan.encoding.advance_state(block, group.state())
         return plan.encoding.adjust_output(block, out)
 
-    keep = None
-    if plan.window and plan.cache_lookback is not None:
-        keep = plan.window - 1 + plan.cache_lookback
+    def with_earlier(name: str, heads: Tensor) -> Tensor:
+        return group.extend(name, heads.transpose(1, 2)).transpose(1, 2)
+
+    count = block.k.shape[2]
+    queries = block.q.shape[2]
     q, k = plan.encoding.query_key(block) if plan.turns_keys_once else (block.q, block.k)
     if not plan.attends:
-        q = new.with_earlier("q", q, None, dim=2)
-    k = new.with_earlier("k", k, keep, dim=2)
-    v = new.with_earlier("v", block.v, keep, dim=2)
-    ids = new.position_ids(q, block.k.shape[2], keep)
-    whole = whole_block(q, k, block.layer, ids, v=v, sink=block.sink)
+        q = with_earlier("q", q)
+    k = with_earlier("k", k)
+    v = with_earlier("v", block.v)
+    ids = group.ids(count, q.device, with_earlier=True)
+    whole = whole_block(q, k, block.layer, ids, v=v, sink=block.sink, dropout=block.dropout)
+    if group.earlier is None:
+        own = group.order(count, q.device, with_earlier=False)[:, -queries:]
+        back = (
+            own[:, None, :, None] - group.order(count, q.device, with_earlier=True)[:, None, None]
+        )
+        return on_uneven_rows(whole, v, plan, block.positions[:, -queries:], back)
     if not reads_only_distance(plan):
-        inputs = new.with_earlier("inputs", block.inputs, keep)
-        whole = replace(whole, inputs=inputs, tokens=new.tokens_with_earlier(keep))
-    elif decodes_fused(q, block.sink):
+        inputs = new.with_earlier("inputs", block.inputs)
+        whole = replace(whole, inputs=inputs, tokens=new.tokens_with_earlier())
+    elif decodes_fused(whole):
         return for_one_query(whole, v, plan)
     whole = opened(whole, plan, plan.turns_keys_once)
-    return attend_block(whole, plan, new.consecutive, block_size)[:, :, -block.q.shape[2] :]
+    return attend_block(whole, plan, new.consecutive, block_size)[:, :, -queries:]
 
 
 def tail(x: Tensor, last: int | None) -> Tensor:
