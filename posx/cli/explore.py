@@ -105,13 +105,13 @@ def sample(
 def check(
     encodings: Annotated[
         list[str] | None,
-        Argument(metavar="[ENCODING|TASK]...", help="Names or .py files. Default: each encoding."),
+        Argument(metavar="[NAME]...", help="Names or .py files. Default: each encoding."),
     ] = None,
     settings: flags.Settings = None,
     device: flags.Device = "auto",
     json: flags.Json = False,
 ) -> None:
-    """Test that encodings or tasks keep their contract."""
+    """Test that encodings, test-time methods or tasks keep their contract."""
     from posx.commands import explore
 
     findings = []
@@ -128,7 +128,7 @@ def check(
 
 def _print_finding(finding: dict[str, Any]) -> None:
     """With --json, these lines go to stderr."""
-    subject = finding.get("encoding") or finding["task"]
+    subject = finding.get("encoding") or finding.get("method") or finding["task"]
     verdict = "ok" if finding["passed"] else "FAIL"
     line = ": ".join(filter(None, [subject, finding["check"], verdict, finding["detail"]]))
     print(printable(line), flush=True)

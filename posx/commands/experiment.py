@@ -12,8 +12,10 @@ from posx.commands.report import sweep_of
 from posx.commands.runs import choose_runs
 from posx.config.grid import Overrides
 from posx.config.load import ConfigSource, OverrideSource, read_overrides
+from posx.config.plugins import Unsound
 from posx.config.run_config import Config
 from posx.config.sections import ReportSettings, SlurmSettings
+from posx.diagnostics.claims import require_sound
 from posx.errors import FileError, InputError, PosxError, unwarned, warn
 from posx.jobs import preflight, sbatch, state
 from posx.jobs.execute import Failures, Place, execute
@@ -142,9 +144,11 @@ def evaluate(
         unreadable = {}
         for folder in folders:
             try:
-                config = override_eval(stored_config(folder, trust_code), changes, trust_code)
+                with state.outdated_if_unsound(folder):
+                    config = override_eval(stored_config(folder, trust_code), changes, trust_code)
+                    require_sound(config, config.score_requests())
                 asked.append(Job(config, config.score_requests(), folder, score_only=True))
-            except FileError as error:
+            except (FileError, Unsound) as error:
                 if len(folders) == 1:
                     raise
                 unreadable[folder.path.name] = str(error)
@@ -226,6 +230,7 @@ def _carry_out(
         results.check_usable()
     work = [preflight.remaining(job, force) for job in jobs]
     preflight.check_sound(work)
+    preflight.check_plugins(jobs)
     if isinstance(place, SlurmSettings):  # whose nodes are not like this machine
         sbatch.check_available()
         if force:

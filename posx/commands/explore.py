@@ -15,7 +15,8 @@ from posx.config.evaluation import read_length
 from posx.config.json_schema import config_schema
 from posx.config.load import OverrideSource, preset_files
 from posx.config.parse import Node
-from posx.diagnostics.check import run_checks, subjects
+from posx.diagnostics.check import run_checks, targets
+from posx.diagnostics.claims import require_sound
 from posx.encodings import ENCODINGS
 from posx.encodings.base import Encoding, classes_above
 from posx.encodings.methods import METHODS, target_of
@@ -122,11 +123,11 @@ def sample(
 def check(
     encodings: Spec | Sequence[Spec] = (), overrides: OverrideSource = None, *, device: str = "auto"
 ) -> Iterator[dict[str, Any]]:
-    """Test encodings or tasks, by default each built-in encoding. A row is one check."""
+    """Test encodings, methods or tasks, by default each built-in encoding. A row is one check."""
     with devices.pinned():
         chosen = devices.choose_device(device)
-        for kind, config in subjects(several(encodings), overrides):
-            yield from run_checks(kind, config, chosen)
+        for target in targets(several(encodings), overrides):
+            yield from run_checks(target, chosen)
 
 
 @devices.pinned()
@@ -135,7 +136,9 @@ def load_run(
 ) -> Run:
     """A trained run, with its `config`, `model`, `name`, `path` and `predict`."""
     folder = Results(Path(out)).find(path)
-    return open_run(folder, stored_config(folder, trust_code), devices.choose_device(device))
+    config = stored_config(folder, trust_code)
+    require_sound(config)
+    return open_run(folder, config, devices.choose_device(device))
 
 
 def build_encoding(
@@ -146,6 +149,7 @@ def build_encoding(
     train_length: int,
     *,
     seed: int = 0,
+    head_width: int | None = None,
     max_position: int | None = None,
     separators: Sequence[int] = (),
 ) -> Encoding:
@@ -156,6 +160,7 @@ def build_encoding(
         heads=index(heads),
         layers=index(layers),
         train_length=index(train_length),
+        head_width=head_width,
         max_position=max_position,
         separators=separators,
     )

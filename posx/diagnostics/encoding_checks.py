@@ -1,4 +1,4 @@
-"""Tests of the encoding contract, for built-in encodings and plug-ins alike."""
+"""Tests of the encoding contract, for encodings and test-time methods, built in or not."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from posx import devices
 from posx.diagnostics import CheckFailed
-from posx.diagnostics.claims import cache_matches, fast_paths_match, leak
+from posx.diagnostics.claims import cache_matches, fast_paths_match, is_causal
 from posx.diagnostics.subject import TOLERANCE, Subject, gap, reads_tokens, require_same
 from posx.encodings.base import Encoding
 from posx.encodings.methods import apply_method, built_in_methods
@@ -25,9 +25,8 @@ _POINTS = ("embedding", "query_key", "score", "mixing")
 
 
 def _causal(subject: Subject) -> None:
+    is_causal(subject)
     length = 2 * subject.config.train.length + 1
-    if moved := leak(subject, length):
-        raise CheckFailed(f"a later token changes an earlier output (by {moved:.2g})")
     tokens = subject.tokens(length)
     for kept, gradients in product((1, 7, length // 2), (False, True)):
         with torch.set_grad_enabled(gradients):
@@ -112,6 +111,15 @@ def _methods_take_effect(subject: Subject) -> str | None:
 
 
 @torch.no_grad()
+def _changes_long_inputs(subject: Subject) -> None:
+    tokens = subject.tokens(4 * subject.config.train.length)
+    changed = subject.model(tokens)
+    subject.model.encoding = subject.plain
+    if torch.equal(subject.model(tokens), changed):
+        raise CheckFailed("it changes no output of a long input; is a hook misnamed?")
+
+
+@torch.no_grad()
 def _save_and_load(subject: Subject) -> None:
     config = subject.config
     tokens = subject.tokens(2 * config.train.length)
@@ -178,4 +186,9 @@ ENCODING_CHECKS: dict[str, Callable[[Subject], str | None]] = {
     "bf16": _close_in_bf16,
     "extend": _methods_take_effect,
     "cache": cache_matches,
+}
+METHOD_CHECKS = {
+    **{name: ENCODING_CHECKS[name] for name in ("causal", "stateless", "fast paths")},
+    "has an effect": _changes_long_inputs,
+    **{name: ENCODING_CHECKS[name] for name in ("finite", "bf16", "cache")},
 }

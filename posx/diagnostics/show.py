@@ -18,6 +18,7 @@ from posx.config.load import OverrideSource, read_overrides
 from posx.config.parse import Node
 from posx.config.run_config import Config
 from posx.diagnostics import encoding_plots, run_plots
+from posx.diagnostics.claims import require_sound
 from posx.diagnostics.diagnosis import diagnose
 from posx.diagnostics.encoding_plots import encoding_figure, not_drawn, position_vectors
 from posx.diagnostics.measure import attention_maps
@@ -93,6 +94,7 @@ def show(
     tokens = _length(length or min(usual, config.longest_input), config)
     override_eval(config, [("eval.lengths", Node(tokens, f"--length {length}"))])  # to check it
     check_unchanged(config, tokens)
+    require_sound(config, [config.plain_request(tokens)])
     run = cast(TinyRun, open_run(stored, config, devices.choose_device(device)))
     return show_run(run, folder_verdict(stored), tokens, folder)
 

@@ -2,9 +2,10 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,47 +14,98 @@ from torch import Tensor, nn
 from posx.config.run_config import Config
 from posx.diagnostics import CheckFailed
 from posx.encodings.base import Block, Encoding
+from posx.encodings.methods import apply_method
 from posx.encodings.plan import LayerPlan, layer_plans
+from posx.errors import InputError
 from posx.model.attention.dispatch import attend_block
 from posx.model.attention.reference import opened, whole_block
 from posx.model.build import new_model, seeded
 from posx.tasks.base import Task
+from posx.tasks.checked import generate
+from posx.tasks.streams import Stream
 
 TOLERANCE = 2e-4  # of the largest value compared
+LONGEST = 16_384  # tokens
 _TRIAL_LENGTH = 32
 
 
 class Subject:
     """Its model gives the last hidden state, since logits would add only their cost."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
+    def __init__(self, config: Config, method: str | None, device: torch.device) -> None:
         self.config = config
+        self.method = method
         self.device = device
         self.task = config.build_task()
-        self.model = new_model(config).eval()
+        self.has_examples = _has_examples(config)
+        self.model = new_model(config).eval().to(device)
         self.model.add_module("head", nn.Identity())
-        _randomize(self.model.encoding)
-        self.model.to(device)
+        initial = self.model.encoding
+        tokens = self.tokens(min(config.train.length, LONGEST), count=1)
+        for spread in (0.3, 0.01, 0):  # less, if a parameter must keep to a range
+            self.plain = _randomized(initial, spread)
+            self.set_length(tokens.shape[1])
+            with torch.no_grad():
+                if self.model(tokens).isfinite().all():
+                    break
+        self.set_length(longest_tested(config))
+
+    def set_length(self, length: int) -> None:
+        """That of the test, for which any method stretches the encoding."""
+        self.model.encoding = self.plain
+        if self.method:
+            cls, options = self.config.method(self.method)
+            trained = self.config.longest_trained
+            self.model.encoding = apply_method(self.plain, cls, length, options, trained)
+
+    @cached_property
+    def longest(self) -> int:
+        """The longest length to test. One at which the model raises an error can give no score."""
+        length = longest_tested(self.config)
+        while length > self.config.train.length:
+            with suppress(Exception, SystemExit), torch.no_grad():
+                self.model(self.tokens(length, count=1), last=1)
+                break
+            length = max(length // 2, self.config.train.length)
+            self.set_length(length)
+        return length
 
     @property
     def plans(self) -> tuple[LayerPlan, ...]:
         return layer_plans(self.model.encoding)
 
     def tokens(self, length: int, count: int = 2) -> Tensor:
-        return random_tokens(self.task, count, length).to(self.device)
+        """The task's own examples, cut or repeated if it has none of this length."""
+        if not self.has_examples:
+            return random_tokens(self.task, count, length).to(self.device)
+        possible = min(max(length, self.task.min_length), self.task.longest_in_data())
+        examples, _ = generate(self.task, possible, Stream("train", "check", count=count))
+        return torch.tensor(examples, device=self.device).tile(-(-length // possible))[:, :length]
 
     def shifted(self, tokens: Tensor, shift: int) -> Tensor:
         positions = shift + torch.arange(tokens.shape[1], device=self.device)
         return self.model(tokens, positions=positions)
 
 
+def longest_tested(config: Config) -> int:
+    return min(LONGEST, max(2048, 2 * config.longest_trained, config.eval.lengths[-1]))
+
+
+def _has_examples(config: Config) -> bool:
+    """A pretrained model has other tokens than its task, and a run opens without its data."""
+    with suppress(InputError):
+        config.build_task().data_fingerprint()
+        return not config.pretrained
+    return False
+
+
 def gap(ours: Tensor, theirs: Tensor) -> float:
     return ((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1)).item()
 
 
-def require_same(ours: Tensor, theirs: Tensor, fault: str) -> None:
+def require_same(ours: Tensor, theirs: Tensor, fault: str, tolerance: float = TOLERANCE) -> None:
     moved = gap(ours, theirs)
-    if not moved <= TOLERANCE:  # NaN fails too
+    if not moved <= tolerance:  # NaN fails too
         raise CheckFailed(f"{fault} (by {moved:.2g})")
 
 
@@ -73,10 +125,12 @@ def same_draws(device: torch.device | None = None) -> Iterator[None]:
 
 
 @torch.no_grad()
-def _randomize(module: nn.Module) -> None:
-    """A table of zeros would pass any check."""
-    for parameter in module.parameters():
-        parameter.add_(0.3 * torch.randn_like(parameter))
+def _randomized(encoding: Encoding, spread: float = 0.3) -> Encoding:
+    """A copy with other parameters, since a table of zeros would pass any check."""
+    encoding = deepcopy(encoding)
+    for parameter in encoding.parameters():
+        parameter.add_(spread * torch.randn_like(parameter))
+    return encoding
 
 
 def random_tokens(task: Task, count: int, length: int) -> Tensor:
@@ -107,8 +161,7 @@ def reads_tokens(encoding: Encoding, task: Task) -> bool:
 @same_draws()
 def layers_reading_tokens(encoding: Encoding, task: Task) -> list[int]:
     """Those whose attention fails or changes when the tokens are withheld."""
-    encoding = deepcopy(encoding).cpu().eval()
-    _randomize(encoding)
+    encoding = _randomized(encoding).cpu().eval()
 
     def output(block: Block, plan: LayerPlan) -> Tensor:
         with same_draws():

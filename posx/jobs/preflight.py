@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 
 from posx import devices
-from posx.config.identity import digest
-from posx.config.plugins import describe_error
-from posx.diagnostics.claims import require_causal
+from posx.config.plugins import Unsound, describe_error
+from posx.diagnostics.claims import require_sound
 from posx.errors import FileError, InputError, PosxError, counted, warn
 from posx.jobs.plan import Job
 from posx.jobs.progress import Event, Listener
+from posx.jobs.state import outdated_if_unsound
 from posx.tasks import checked
 from posx.tasks.streams import Stream
 from posx.training import cost
@@ -67,7 +67,19 @@ def remaining(job: Job, afresh: bool = False) -> Work:
 def check_sound(work: Sequence[Work]) -> None:
     _check_tasks([job for job, _ in work])
     _check_parents(work)
-    _check_causality(work)
+
+
+def check_plugins(jobs: Sequence[Job]) -> None:
+    """Those of finished runs too, whose scores may be older than these tests."""
+    refusals = []
+    for job in jobs:
+        try:
+            with outdated_if_unsound(job.folder):
+                require_sound(job.config, job.requests)
+        except Unsound as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
 
 
 def check_cost(work: Sequence[Work], device: torch.device, cores: int, listener: Listener) -> None:
@@ -130,19 +142,6 @@ def _check_tasks(jobs: Sequence[Job]) -> None:
                 checked.exact_chance(config.build_task(request.task), request.length)
         except (Exception, SystemExit) as error:
             raise PosxError(describe_error(error)) from error
-
-
-def _check_causality(work: Sequence[Work]) -> None:
-    """Once for each plug-in that is about to train, and each user's method that is to score."""
-    configs = {}
-    for job, trains in work:
-        config = job.config
-        if trains or any(request.extend in config.eval.methods for request in job.requests):
-            settings = config.to_dict()
-            parts = [settings[key] for key in ("encoding", "task", "model")]
-            configs[digest([*parts, config.code, [*config.eval.methods]])] = config
-    for config in configs.values():
-        require_causal(config)
 
 
 def _check_parents(work: Sequence[Work]) -> None:

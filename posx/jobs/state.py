@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel
 
 from posx.config.methods import split_name
-from posx.config.plugins import RUN_RECORD, describe_error
+from posx.config.plugins import RUN_RECORD, Plugin, Unsound, describe_error
 from posx.config.pretrained import ModelCard
 from posx.config.run_config import Config
 from posx.errors import Diverged, FileError, PosxError, warn
@@ -97,11 +97,14 @@ class Claim:
 
     def store(self, score: Score, of_search: bool = False) -> None:
         name = score.request.extend or ""
+        plugins = list(self.job.config.plugins.values())
         if method := self.job.config.eval.methods.get(name):
+            plugins.append(method)
             # For the record only: posx never runs this copy.
-            files.write_atomically(
-                self.folder.path / "extend" / f"{split_name(name)[0]}.py", method.source
-            )
+            word = split_name(name)[0]
+            place = f"{word}/{Path(method.path).name}" if method.modules else f"{word}.py"
+            _write_plugin(self.folder.path / "extend" / place, method)
+        score = score.model_copy(update={"packages": _packages(plugins)})
         path = self.folder.score_path(score.request, of_search)
         files.write_json(path, score.model_dump(mode="json"))
 
@@ -168,6 +171,21 @@ def record_loss(job: Job, reason: str) -> Status:
     return Status("failed", reason)
 
 
+@contextmanager
+def outdated_if_unsound(folder: RunFolder) -> Iterator[None]:
+    """Marks the run's scores that came, untested, from a plug-in which is now refused."""
+    try:
+        yield
+    except Unsound as error:
+        if folder.exists():
+            with suppress(Busy, FileError), locked(folder):
+                for score in folder.read_scores(folder.read_record().name)[0]:
+                    if score.packages is None and error.method in (None, score.request.extend):
+                        marked = {**score.model_dump(mode="json"), "outdated": error.reason}
+                        files.write_json(folder.score_path(score.request), marked)
+        raise
+
+
 def discard(folders: Iterable[RunFolder]) -> None:
     """Delete all of the runs, or none if any can't be."""
     present = [folder for folder in folders if folder.exists()]
@@ -202,11 +220,12 @@ def _create(path: Path, config: Config) -> None:
         note="; ".join(filter(None, notes)),
         metrics=metrics,
         data=task.describe_data() if config.data else None,
+        packages=_packages(config.plugins.values()),
     )
     draft = files.temporary_beside(path)
     try:
         for key, place in plugin_paths(record.settings).items():
-            files.write_atomically(draft / place, config.plugins[key].source)
+            _write_plugin(draft / place, config.plugins[key])
         _write_record(draft, record)
         with files.writing(path):
             draft.rename(path)
@@ -239,6 +258,16 @@ def _remove_leftovers(folder: Path) -> None:
         path.unlink(missing_ok=True)
     for path in folder.parent.glob(f".{folder.name}{pattern}"):
         shutil.rmtree(path, ignore_errors=True)
+
+
+def _packages(plugins: Iterable[Plugin]) -> dict[str, str | None]:
+    return {name: version for plugin in plugins for name, version in plugin.packages.items()}
+
+
+def _write_plugin(path: Path, plugin: Plugin) -> None:
+    for file, text in plugin.modules.items():
+        files.write_atomically(path.parent / file, text)
+    files.write_atomically(path, plugin.source)
 
 
 def _write_record(folder: Path, record: RunRecord, old: RunRecord | None = None) -> None:

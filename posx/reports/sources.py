@@ -103,7 +103,9 @@ def _rows(
     rows = []
     for item in items:
         request = item.request if isinstance(item, Score) else item
-        if isinstance(item, Score) and status.state != "outdated":
+        if isinstance(item, Score) and item.outdated:
+            outcome = {"status": "outdated", "reason": item.outdated, "examples": item.examples}
+        elif isinstance(item, Score) and status.state != "outdated":
             outcome = _score_columns(item, record)
         else:
             outcome = {**_why_missing(status, reason), "examples": request.most_examples}

@@ -115,7 +115,7 @@ class RunFolder:
         record = self.read_record()
         plugins = {}
         for key, path in plugin_paths(record.settings).items():
-            plugin = Plugin.read(self.path / path)
+            plugin = Plugin.read(self.path / path, stored=True)
             if plugin.sha256 != record.code.get(key):
                 raise files.damaged(Path(plugin.path), "the run was trained with other code")
             plugin.require_trust(trust_code)
@@ -293,7 +293,7 @@ def _is_outdated(score: Score, record: RunRecord) -> bool:
         score.chance,
         record.data,
     )
-    return bool(migrate.missed_corrections(stored))
+    return bool(score.outdated or migrate.missed_corrections(stored))
 
 
 def _read_fields(path: Path) -> dict[str, Any]:

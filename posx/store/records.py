@@ -33,6 +33,9 @@ class Score(_Record):
     context_gain: float | None = None
     context_gain_error: float | None = None  # its standard error over examples
     loss_by_position: list[tuple[float, float]] | None = None
+    # The versions of those that its plug-ins import. None if it came from untested plug-ins.
+    packages: dict[str, str | None] | None = None
+    outdated: str | None = None  # what has since been found wrong with those plug-ins
     by_depth: list[tuple[float, int, int]] | None = None  # a depth, needles found, and hidden
     data: str | None = None  # what the task read, if that is not the run's own
 
@@ -126,6 +129,7 @@ class RunRecord(_Record):
     note: str = ""
     metrics: Annotated[list[str], AfterValidator(check_metrics)] = USUAL_METRICS
     data: str | None = None  # what the task read
+    packages: dict[str, str | None] = {}  # that its plug-ins import, and their versions
     provenance: Provenance | None = None  # null until training starts
     trained: Trained | None = None
     failure: Failure | None = None

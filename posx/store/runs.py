@@ -42,6 +42,8 @@ class TinyRun(Run):
 def stored_config(folder: RunFolder, trust_code: bool) -> Config:
     record = folder.read_record()
     plugins = folder.read_plugins(trust_code)
+    for plugin in plugins.values():
+        plugin.require_loadable(record.packages)
     try:
         config = restore(record.settings, plugins, record.code)
     except OptionError as error:

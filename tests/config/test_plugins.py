@@ -81,7 +81,7 @@ def test_stored_code_that_was_changed_is_refused_even_if_trusted(cli, config):
         ("import posx\n\nimport not_installed", 2, "mine.py:3: ModuleNotFoundError"),
         ("import posx", 2, "one subclass of posx.Encoding, not 0"),
         ("import posx\nclass A(posx.Encoding):\n class Options: pass", 2, "posx.Encoding.Options"),
-        ("import posx\nclass A(posx.Encoding):\n def score(s, b):\n  1 / 0", 1, "mine.py:4: Zero"),
+        ("import posx\nclass A(posx.Encoding):\n def score(s, b):\n  1 / 0", 2, "mine.py:4: Zero"),
     ],
 )
 def test_an_error_shows_the_users_own_line(cli, source, code, message):
@@ -89,7 +89,7 @@ def test_an_error_shows_the_users_own_line(cli, source, code, message):
     config = write_config(tiny(encoding="./mine.py"))
     before = snapshot()
     assert message in cli("train", "--config", config, expect=code).err
-    assert code == 1 or snapshot() == before
+    assert snapshot() == before
 
 
 def test_options_are_typed(cli, config):
@@ -143,12 +143,3 @@ def test_a_slip_in_a_task_is_an_error_before_training(cli, study, command, right
     Path("first.py").write_text((study / "first.py").read_text().replace(right, wrong, 1))
     assert message in cli(command, "--config", write_config(tiny(task="first.py")), expect=1).err
     assert not Path("results").exists()
-
-
-def test_an_encoding_that_exits_is_a_failed_run(cli):
-    Path("mine.py").write_text(
-        "import posx\nclass A(posx.Encoding):\n def score(s, b): raise SystemExit"
-    )
-    config = write_config(tiny(encoding="./mine.py"))
-    assert "mine.py:3: SystemExit" in cli("train", "--config", config, expect=1).err
-    assert cli("sweep", "--config", config, "--dry-run", "--json").json[0]["state"] == "failed"

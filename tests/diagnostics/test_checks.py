@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from posx.diagnostics.check import run_check, subjects
+from posx.diagnostics.check import run_check, targets
 from posx.encodings import ENCODINGS
+from tests.helpers import documented
 
 TEMPLATE = """
 import torch
@@ -120,8 +121,8 @@ def write_plugin(body):
 
 
 def failure(spec, check):
-    ((kind, config),) = subjects([spec], SMALL[1::2])
-    passed, detail = run_check(kind, check, config, torch.device("cpu"))
+    (target,) = targets([spec], SMALL[1::2])
+    passed, detail = run_check(target, check, torch.device("cpu"))
     assert not passed and "Error" not in detail
     return detail
 
@@ -179,6 +180,23 @@ def test_a_plugin_that_only_works_in_float32_is_caught_at_its_own_line(cli):
     assert "finite: FAIL: mine.py:10: RuntimeError" in out
 
 
+@pytest.mark.parametrize(
+    ("page", "name"), [("tutorial.md", "slowed.py"), ("plugins.md", "grouped.py"), ("", "rerope")]
+)
+def test_a_method_is_checked_as_a_method(cli, page, name):
+    if page:
+        Path(name).write_text(documented(page, name))
+    findings = cli("check", name, *SMALL, "--json").json
+    assert [finding["passed"] for finding in findings if "method" in finding] == [True] * 7
+
+
+def test_a_method_that_changes_nothing_fails(cli):
+    Path("idle.py").write_text(
+        "import posx\nclass Idle(posx.RoPE):\n    def rate(self): return self.test_length"
+    )
+    assert "has an effect: FAIL" in cli("check", "idle.py", *SMALL, expect=1).out
+
+
 def test_a_hook_that_exits_fails_its_checks(cli):
     body = "def score(self, block): raise SystemExit"
     assert "causal: FAIL: mine.py:10" in cli("check", write_plugin(body), *SMALL, expect=1).out
@@ -192,5 +210,5 @@ def test_a_plugin_that_mixes_queries_is_told_so():
 
 def test_by_default_an_encoding_that_the_settings_do_not_suit_is_left_out():
     with pytest.warns(UserWarning, match="is not checked: .* drop the sink"):
-        labels = {config.encoding.label for _, config in subjects((), ["model.sink=true"])}
+        labels = {target.name for target in targets((), ["model.sink=true"])}
     assert "rope" in labels and "stick_breaking" not in labels
