@@ -8,6 +8,8 @@ import torch
 import posx
 from posx.config.identity import ScoreRequest
 from posx.encodings.fire import FIRE
+from posx.model.attention import fast_paths
+from posx.model.build import new_model
 from posx.study import load_study
 from posx.training import scoring
 from posx.training.cost import example_operations
@@ -228,3 +230,26 @@ def test_coupled_is_costed_as_linear_only_with_its_band():
 
     assert growth(band=True) == pytest.approx(2, rel=0.05)
     assert growth(band=False) == pytest.approx(4, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "linear"), [("shaw", True), ({"name": "mix", "parts": ["shaw", "learned"]}, False)]
+)
+def test_a_first_layer_of_shaw_meets_each_far_symbol_once_and_gives_the_same_logits(
+    encoding, linear, monkeypatch
+):
+    (config,) = load_study(tiny(encoding=encoding), {"model.layers": 1}).cells
+    model = new_model(config).eval()
+    tokens = torch.randint(2, 30, (3, 400))
+    expected = model(tokens)  # with gradients, which takes no shortcut
+    kernel = fast_paths._cpu_attention
+    keys = []
+
+    def counting(q, k, v, **options):
+        keys.append(k.shape[2])
+        return kernel(q, k, v, **options)
+
+    monkeypatch.setattr(fast_paths, "_cpu_attention", counting)
+    with torch.no_grad():
+        close(model(tokens), expected.detach(), 1e-5)
+    assert (max(keys) == 28) == linear

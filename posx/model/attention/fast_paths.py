@@ -248,12 +248,21 @@ def in_band(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor:
     reach = plan.constant_past
     k = block.k.contiguous()
     v = v.contiguous()
+    by_symbol = _once_for_each_symbol(block, k, v)
+
+    def attend_far(q: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        if by_symbol is None:
+            return _attend_unmasked(q, k[:, :, :count], v[:, :, :count])
+        # n equal keys weigh as one whose logit is higher by log n.
+        ids, keys, values = by_symbol
+        repeats = torch.zeros(len(q), keys.shape[2]).scatter_(1, ids[:, :count], 1, reduce="add")
+        return _cpu_attention(q, keys, values, attn_mask=repeats.log_()[:, None, None])
 
     def attend_to(queries: slice) -> Tensor:
         edge = max(0, queries.start - reach)
         near = block.part(queries, slice(edge, queries.stop))
         q = scaled_queries(near, plan)
-        far_out, far_total = _attend_unmasked(q, k[:, :, : edge + 1], v[:, :, : edge + 1])
+        far_out, far_total = attend_far(q, edge + 1)
         logits = logits_of(near, plan)
         edge_logit = (q @ k[:, :, edge, :, None])[..., 0] * q.shape[-1] ** -0.5
         logits[..., 0] += far_total - edge_logit
@@ -262,6 +271,25 @@ def in_band(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor:
         return out + weights[..., :1].to(v.dtype) * (far_out - v[:, :, edge, None])
 
     return _each_block(block, rows, attend_to)
+
+
+def _once_for_each_symbol(block: Block, k: Tensor, v: Tensor) -> tuple[Tensor, ...] | None:
+    """Ids [B, T] into keys and values [B, H, S, d], if these depend on the token alone.
+
+    They usually do in a first layer, whose far keys then take time linear in length.
+    """
+    plain = k.is_cpu and k.dtype == torch.float32 and not torch.is_grad_enabled()
+    if block.layer or block.tokens is None or not plain:
+        return None
+    symbols, ids = block.tokens.unique(return_inverse=True)
+    if ids.shape[1] != k.shape[2] or 3 * len(symbols) > k.shape[2]:
+        return None
+    index = ids[:, None, :, None].expand_as(k)
+    tables = [
+        x.new_zeros(*x.shape[:2], len(symbols), x.shape[3]).scatter_(2, index, x) for x in (k, v)
+    ]
+    same = all(table.gather(2, index).equal(x) for table, x in zip(tables, (k, v), strict=True))
+    return (ids, *tables) if same else None
 
 
 def _attend_unmasked(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
