@@ -70,12 +70,14 @@ class Trainer:
             load_parent(model, weights, self.config.parent)
 
     def advance(self) -> None:
-        """The next step, on its own batch and at its own rate."""
+        """The next step. Nothing here makes the host wait for a GPU."""
         batch = self.next_batch()
-        rate = learning_rate(self.config.train, self.step)
         # Seeded for `logit_noise`, and for a plug-in that draws random numbers, as dropout does.
         with seeded("step", self.config.seed, self.step, device=self.device):
-            self.loss_sum += self.learn(batch, rate)
+            loss = self.loss_on(batch)
+            loss.backward()
+        self.optimizer.step(learning_rate(self.config.train, self.step))
+        self.loss_sum += loss.detach()
         if self.stored_model is not self.model:
             self._update_average()
         self.step += 1
@@ -88,13 +90,6 @@ class Trainer:
             steps = range(self.step, self.step + max(1, ahead))
             self._batches = {step: training_batch(self.config, self.task, step) for step in steps}
         return self._batches.pop(self.step).to(self.device)
-
-    def learn(self, batch: Batch, rate: float) -> Tensor:
-        """Update the weights, and return the loss. Nothing here makes the host wait for a GPU."""
-        loss = self.loss_on(batch)
-        loss.backward()
-        self.optimizer.step(rate)
-        return loss.detach()
 
     def loss_on(self, batch: Batch) -> Tensor:
         with devices.autocast(self.precision, self.device):

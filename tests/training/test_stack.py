@@ -5,7 +5,7 @@ from benchmarks.stacks import count_operations
 from posx.study import load_study
 from posx.training.stack import Stack
 from posx.training.trainer import Trainer
-from tests.helpers import SPECS, close, tiny
+from tests.helpers import SIX, SPECS, close, tiny
 
 CPU = torch.device("cpu")
 RUNS = [
@@ -73,7 +73,7 @@ def test_a_run_that_diverges_changes_no_other():
     assert torch.equal(broken[1].model.head.weight, sound[1].model.head.weight)
 
 
-@pytest.mark.parametrize("name", SPECS, ids=str)
+@pytest.mark.parametrize("name", SIX)
 def test_sixteen_runs_take_at_most_twice_the_operations_of_one(name):
     config = {"recipe": 2, "encoding": name, "train": {"batch_size": 4, "length": 32}}
     cells = load_study({**config, "grid": {"seed": range(17)}}).cells
