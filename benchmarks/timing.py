@@ -10,14 +10,13 @@ from pathlib import Path
 
 import torch
 
-from posx.config.recipes import RECIPES
 from posx.study import load_study
 
 SIX = ["sinusoidal", "learned", "shaw", "t5", "rope", "alibi"]
 
 
 def default_config(encoding, task, seed=0):
-    config = {"recipe": max(RECIPES), "encoding": encoding, "task": task, "seed": seed}
+    config = {"encoding": encoding, "task": task, "seed": seed}
     return load_study(config).cells[0]
 
 

@@ -88,7 +88,6 @@ def decoded(device, encodings):
 
 def sweep(device, _encodings):
     config = {
-        "recipe": 2,
         "task": "recall",
         "train": {"length": 40, "steps": 400},
         "eval": {"lengths": ["4x"]},
@@ -111,7 +110,7 @@ def timings(device, _encodings):
 
 def _trainers(name, device, seeds):
     train = {"steps": 2 * STEPS, "lr": 0.002, "warmup_steps": 2, "batch_size": 4}
-    config = {"recipe": 2, "encoding": name, "train": train, "grid": {"seed": seeds}}
+    config = {"encoding": name, "train": train, "grid": {"seed": seeds}}
     return [Trainer(cell, device, "float32") for cell in load_study(config).cells]
 
 
