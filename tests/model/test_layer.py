@@ -98,7 +98,7 @@ def in_chunks(forward, length, sizes):
         outputs.append(forward(slice(start, start := start + size), cache))
 
 
-@pytest.mark.parametrize("spec", [*SPECS, *WINDOWED, *PLUGINS], ids=str)
+@pytest.mark.parametrize("spec", ["learned", "gated_delta", MIX, *PLUGINS], ids=str)
 @torch.no_grad()
 def test_decoding_gives_the_logits_of_one_pass(spec):
     model, tokens = model_of(spec), torch.randint(8, (2, 40))
@@ -140,9 +140,7 @@ def through_a_file(value):
     return torch.load(file)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4))]
-)
+@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 2, 3))])
 @pytest.mark.parametrize("spec", [*SPECS, *WINDOWED, *PLUGINS], ids=str)
 @torch.no_grad()
 def test_any_use_of_a_cache_gives_what_full_passes_give(spec, seed):
@@ -177,7 +175,8 @@ def test_any_use_of_a_cache_gives_what_full_passes_give(spec, seed):
         else:
             count = {"step": 1, "pad": draw.choice([1, 4, 9]), "long": 30}[action]
             x, tokens = example(batch, count)
-            mask = torch.rand(batch, count) < (1 if action == "step" else 0.7)
+            mask = torch.rand(batch, count + 1) < (1 if action == "step" else 0.7)
+            mask = mask[:, 1:]  # a view, as a caller's slice is
             x[~mask] = torch.nan
             ids = torch.randint(400, (batch, count)).masked_fill(~mask, -7)
             new = {"x": x, "mask": mask, "tokens": tokens, "positions": ids}

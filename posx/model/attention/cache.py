@@ -35,11 +35,12 @@ class Step:
 
     def signature(self) -> str:
         """Its settings, and some of its weights."""
-        facts: list[Any] = [self.name, self.keep]
+        facts: list[Any] = [self.name, self.keep, self.owner.extra_repr()]
         for part in self.encoding.modules() if self.encoding else ():
             if isinstance(part, Encoding):
                 options = {k: v for k, v in vars(part.options).items() if k != "parts"}
-                facts += [type(part).__name__, options, getattr(part, "test_length", None)]
+                length = getattr(part, "test_length", None)
+                facts += [type(part).__name__, options, part.sizes, length]
         for parameter in self.owner.parameters():
             stride = 1 + parameter.numel() // _SAMPLED_WEIGHTS
             facts.append(parameter.detach().flatten()[::stride].tolist())
@@ -279,5 +280,5 @@ def _picked(x: Tensor, order: Tensor, real: Tensor | None = None) -> Tensor:
     places = order + length * torch.arange(batch, device=order.device)[:, None]
     picked = x.flatten(0, 1).index_select(0, places.flatten())
     if real is not None:
-        picked.masked_fill_(~real.view(-1, *[1] * (x.ndim - 2)), 0)
+        picked.masked_fill_(~real.reshape(-1, *[1] * (x.ndim - 2)), 0)
     return picked.view(x.shape)

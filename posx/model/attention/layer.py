@@ -63,6 +63,9 @@ class Heads(nn.Module):
         self.gate = nn.Linear(width, inner, bias=False) if gate else None
         self.sink = nn.Parameter(torch.zeros(heads)) if sink and plan.attends else None
 
+    def extra_repr(self) -> str:
+        return f"head_width={self.head_width}, qk_norm={self.qk_norm}"
+
     def _split_heads(
         self, x: Tensor, plan: LayerPlan, new: NewTokens, last: int | None = None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -96,6 +99,13 @@ class Attention(Heads):
     each with its own `layer`. One that acts on the embeddings is added to the input of layer 0.
     To add it to the residual stream instead, pass `embed_input=False` and call `embed`.
     """
+
+    encoding: Encoding
+    width: int
+    heads: int
+    layer: int
+    dropout: float
+    embed_input: bool
 
     def __init__(
         self,
@@ -182,7 +192,7 @@ class Attention(Heads):
                 f"{self.heads} heads of {self.head_width} and layer {self.layer}"
             )
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
         if self._other_layers is not None:
             self._other_layers.remove_from_state(state, f"{prefix}encoding.", self.encoding)
         super()._load_from_state_dict(state, prefix, *others)

@@ -98,5 +98,5 @@ def _lists_by_layer(part: Encoding, deeper: Encoding) -> list[nn.Module]:
     return [
         module
         for name, module in part.named_modules()
-        if lengths.get(name) == deeper.sizes.layers and len(module) < lengths[name]  # type: ignore[arg-type]
+        if lengths.get(name) == deeper.sizes.layers and len(module) < lengths[name]
     ]

@@ -132,7 +132,9 @@ def _attend_with_memory(
 ) -> Tensor:
     """[B, H, Q, d], for a block of only the new tokens, before any hook."""
     group = new.group
-    assert group is not None and block.v is not None and block.inputs is not None
+    values = block.v
+    inputs = block.inputs
+    assert group is not None and values is not None and inputs is not None
     if plan.path == "recurrent":
         block = opened(block, plan)
         out, group.new_state = plan.encoding.advance_state(block, group.state())
@@ -147,7 +149,7 @@ def _attend_with_memory(
     if not plan.attends:
         q = with_earlier("q", q)
     k = with_earlier("k", k)
-    v = with_earlier("v", block.v)
+    v = with_earlier("v", values)
     ids = group.ids(count, q.device, with_earlier=True)
     whole = whole_block(q, k, block.layer, ids, v=v, sink=block.sink, dropout=block.dropout)
     if group.earlier is None:
@@ -157,7 +159,7 @@ def _attend_with_memory(
         )
         return on_uneven_rows(whole, v, plan, block.positions[:, -queries:], back)
     if not reads_only_distance(plan):
-        inputs = new.with_earlier("inputs", block.inputs)
+        inputs = new.with_earlier("inputs", inputs)
         whole = replace(whole, inputs=inputs, tokens=new.tokens_with_earlier())
     elif decodes_fused(whole):
         return for_one_query(whole, v, plan)
