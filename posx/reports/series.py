@@ -232,6 +232,21 @@ class Panel:
         tests = dict.fromkeys(series.variant.test for series in self.series)
         return sorted(tests, key=lambda test: (bool(test.task), test != PLAIN))
 
+    def before_and_after(self) -> "Panel | None":
+        """Its fine-tuned series, each after its parent if that has the same task and test."""
+        others = (series for members in self.report for series in members)
+        parents = {(s.name, s.variant): s for s in others if s.name.task == self.task}
+        tuned = [series for series in self.series if series.name.parent]
+        members = []
+        for children in grouped(tuned, lambda series: (series.name.parent, series.variant.test)):
+            first = children[0]
+            if first.name.parent and (
+                parent := parents.get((first.name.parent, first.variant.test))
+            ):
+                suffix = f", trained at {parent.run.train_length} (before)"
+                members += [replace(parent, suffix=suffix), *children]
+        return replace(self, series=members) if members else None
+
     def chance_name(self, score: str) -> str:
         named = (row.baseline for row in self.rows if row.baseline)
         return next(named, "chance") if METRICS[score].learned_at is None else "chance"

@@ -42,6 +42,8 @@ def test_every_table_of_a_child_says_from_what_and_under_what():
     own = [text for text in standalone(document) if "0.750" in text]
     assert len(own) > 7 and all("fine-tuned from base under yarn" in t.lower() for t in own)
     assert all(parent[0].run in text for text in own)
+    both = latex.table_files(document)["copy-128-exact_match-fine-tuning.tex"]
+    assert both.index("base, trained at 64 (before)") < both.index("0.250") < both.index("0.750")
 
 
 def test_children_of_several_parents_name_rows_that_exist():

@@ -73,7 +73,8 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a page from a file. It may raise no error, and fetch nothing."""
-    pages, faults = [], []
+    pages = []
+    faults = []
 
     def open_page(text, size=LAPTOP, **options):
         Path("report.html").write_text(text, "utf-8")

@@ -58,11 +58,13 @@ def random_study(rng):
     """Shuffled rows, and the truth about each by its score."""
     tasks = rng.sample([(64, "a"), (64, "b"), (32, "a")], 2)
     every = list(product(tasks, ["rope", "t5"], [0.01, 0.02], ["float32", "bf16"]))
-    rows, truths = [], {}
+    rows = []
+    truths = {}
     for model, seed, box in product(map(Model._make, rng.sample(every, 9)), range(3), range(2)):
         if rng.random() < 0.3:
             continue
-        (vocab, version), checksums = model.task, rng.random() < 0.5
+        vocab, version = model.task
+        checksums = rng.random() < 0.5
         row = template(vocab, model.encoding, model.lr, seed)
         run = {
             "run": row.run + version,
@@ -133,7 +135,8 @@ def test_tables_pairings_and_reach_take_like_with_like(study):
 
 def confusable_study(rng):
     """Runs whose names, labels, parents and settings are drawn so as to collide."""
-    rows, names = [], {}
+    rows = []
+    names = {}
     for _ in range(10):
         encoding, lr = rng.choice(["rope", "t5"]), rng.choice([0.01, 0.02])
         row = template(rng.choice([64, 64, 64, 32]), encoding, lr, 0)

@@ -83,7 +83,7 @@ def export(figure: Figure) -> dict[str, bytes]:
     return contents
 
 
-def outline(marker: str, size: float) -> str:
+def marker_path(marker: str, size: float) -> str:
     """A marker as an SVG path, so that the page's charts match the figures."""
     shape = MarkerStyle(marker)
     scaled = shape.get_transform() + Affine2D().scale(size, -size)

@@ -17,7 +17,7 @@ from posx.reports.series import Panel, Series
 from posx.tasks.metrics import METRICS
 
 _PIXELS_PER_POINT = 1.6
-_CHANCE = {"colour": "#888", "width": 1.5, "dashes": "2 3", "marker": style.outline("o", 2)}
+_CHANCE = {"colour": "#888", "width": 1.5, "dashes": "2 3", "marker": style.marker_path("o", 2)}
 
 
 def render(document: Document) -> tuple[str, dict[str, bytes]]:
@@ -83,7 +83,7 @@ def _chart(panel: Panel, score: str, intervals: bool) -> dict[str, Any]:
                 "colour": "var(--ink)" if own["color"] == "black" else own["color"],
                 "width": _PIXELS_PER_POINT * own["linewidth"],
                 "dashes": " ".join(f"{2 * dash:g}" for dash in own["linestyle"][1]),
-                "marker": style.outline(own["marker"], size),
+                "marker": style.marker_path(own["marker"], size),
                 "hollow": bool(series.unsolved_seeds),
                 "layer": layers[series],
                 "points": _points(series, label, score, intervals),

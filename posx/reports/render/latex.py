@@ -145,6 +145,9 @@ def _paper_tables(
     for score in panel.metrics:
         name = escape(METRICS[score].title.capitalize())
         yield score, f"{name} {where}. {_reading(panel)}", *_scores(panel, score)
+        if tuned := panel.before_and_after():
+            caption = f"{name} on {escape(panel.task)}, before and after fine-tuning."
+            yield f"{score}-fine-tuning", f"{caption} {_reading(tuned)}", *_scores(tuned, score)
         if gaps := tables.difference_table(panel, score, baseline, for_paper=True):
             minus = gaps.title.removeprefix(f"{panel.title}: {METRICS[score].title}")
             lines = [f"{minus}.", "Bold: the interval excludes 0.", *gaps.notes]

@@ -187,8 +187,8 @@ function draw(chart, data, lines) {
     const through = (points, value) => points.map(p => `${x(p.length)},${y(value(p))}`);
     const banded = line.points.filter(p => p.band);
     if (banded.length) {
-      const outline = [...through(banded, p => p.band[0]), ...through(banded, p => p.band[1]).reverse()];
-      add(stretched, "polygon", { class: "band", points: outline.join(" ") });
+      const border = [...through(banded, p => p.band[0]), ...through(banded, p => p.band[1]).reverse()];
+      add(stretched, "polygon", { class: "band", points: border.join(" ") });
     }
     for (const { length, band } of banded) {
       const at = `${x(length)}%`;

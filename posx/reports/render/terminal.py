@@ -63,7 +63,7 @@ def show(
 def _show_briefly(document: Document, console: Console, with_seeds: bool) -> list[str]:
     """Returns what the marks that it showed mean."""
     cells: list[Cell] = []
-    margins = {}
+    margins: dict[str, None] = {}
     for panel in document.panels:
         for score in panel.metrics if panel.asked_metrics else panel.metrics[:1]:
             table = brief_table(panel, score, document.baseline)
