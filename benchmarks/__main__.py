@@ -78,6 +78,7 @@ if "recurrence" in arguments.only:
     recurrence.run(device)
 if "pretrained" in arguments.only:
     pretrained.speed(device, cores)
+    pretrained.decoding(device, cores)
     pretrained.memory(device)
 if "commands" in arguments.only:
     commands.run()

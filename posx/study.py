@@ -8,9 +8,10 @@ from pathlib import Path
 
 from posx.config import init_from
 from posx.config.components import refuse_misleading
-from posx.config.evaluation import read_methods, with_eval
+from posx.config.evaluation import with_eval
 from posx.config.identity import is_named
 from posx.config.load import ConfigSource, OverrideSource, read_config, read_overrides
+from posx.config.methods import read_methods
 from posx.config.parse import Node, expanded
 from posx.config.plugins import RUN_RECORD, Plugin, describe_error, lies_in_a_run, plugin_line
 from posx.config.pretrained import KEY as PRETRAINED
@@ -165,6 +166,7 @@ def _with_files(cell: _Cell, find_model: ModelFinder) -> _Cell:
                 card = find_model(path if path.is_dir() else name)
             except InputError as error:
                 raise OptionError(PRETRAINED, str(error)) from error
+        card = card.model_copy(update={"length_given": "train.length" in cell.settings.written})
         model = model.model_copy(update={"pretrained": card})
     return replace(cell, settings=replace(cell.settings, task=task, model=model))
 

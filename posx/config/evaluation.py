@@ -7,7 +7,7 @@ from typing import Any
 
 from posx import limits
 from posx.config.methods import KEY as EXTEND
-from posx.config.methods import Methods, method_named, read_methods  # noqa: F401
+from posx.config.methods import Methods, method_named
 from posx.config.parse import Node
 from posx.config.run_config import Config, Evaluation
 from posx.config.sections import EvalSettings

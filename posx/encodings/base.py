@@ -150,6 +150,7 @@ class Encoding(nn.Module):
     # Only for a test-time method, whose hooks take the place of a trained encoding's.
     test_length: int
     trained_length: int  # the longest that the model was trained at, in any stage
+    method_options: dict[str, Any]  # of a built-in one
     attention_window: int | None = None  # narrows the window of each layer
 
     plans: "tuple[LayerPlan, ...]" = ()  # kept here by `layer_plans`
@@ -246,7 +247,10 @@ class Encoding(nn.Module):
         return None
 
     def far_product(self, block: Block) -> tuple[int, Tensor, Tensor] | None:
-        """Where `replace_product` is q.k up to some distance: that, and the q and k past it."""
+        """Where `replace_product` is q.k up to some distance: that, and the q and k past it.
+
+        If that k is shorter than the block's, the later keys are hidden past the distance.
+        """
         return None
 
     def extended(self, method: "str | type[Encoding]", length: int, **options: Any) -> "Encoding":

@@ -125,8 +125,11 @@ class FarPositions(RoPE):
     def replace_product(self, block: Block) -> Tensor:
         q, k, first = block.prepared
         q = q[:, :, block.queries.start - first : block.queries.stop - first]
-        far = q @ k[:, :, block.keys].mT
-        return torch.where(block.distance < self.near(), block.q @ block.k.mT, far)
+        return self.choose(block, block.q @ block.k.mT, q @ k[:, :, block.keys].mT)
+
+    def choose(self, block: Block, near: Tensor, far: Tensor) -> Tensor:
+        """Each pair's product [B, H, Q, K], from those at true positions and at far ones."""
+        return torch.where(block.distance < self.near(), near, far)
 
     def far_product(self, block: Block) -> tuple[int, Tensor, Tensor]:
         q, k, _ = block.prepared
@@ -188,7 +191,10 @@ class WindowWithSinks(FarPositions):
     def near(self) -> int:
         return self.method_options["size"] or self.trained_length
 
-    def replace_product(self, block: Block) -> Tensor:
+    def choose(self, block: Block, near: Tensor, far: Tensor) -> Tensor:
         is_sink = block.key_positions < self.method_options["sinks"]
-        hidden = (block.distance >= self.near()) & ~is_sink
-        return super().replace_product(block).masked_fill(hidden, -torch.inf)
+        return super().choose(block, near, far.masked_fill(~is_sink, -torch.inf))
+
+    def far_product(self, block: Block) -> tuple[int, Tensor, Tensor]:
+        near, q, k = super().far_product(block)
+        return near, q, k[:, :, : int((block.positions[0] < self.method_options["sinks"]).sum())]

@@ -14,7 +14,7 @@ from posx.training.scoring import with_method
 from tests.helpers import close, documented
 from tests.pretrained.conftest import LENGTH, TEXT
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(posx.Cache, "reorder"), reason="")]
+pytestmark = pytest.mark.slow
 LONG = 2 * LENGTH
 MIXING = """
 import posx
@@ -93,9 +93,12 @@ def test_an_extended_model_is_the_one_that_transformers_scales(saved):
 def test_what_would_give_another_result_is_refused(saved):
     plain, model = loaded(saved()), loaded("tiny-llama")
     posx.extend(model, "rerope", LONG)
+    other = deepcopy(model)
+    posx.extend(other, "rerope(near=3)", LONG)
     ids = torch.randint(1, 600, (1, 20))
     for call, advice in [
-        (lambda: model(ids, cache=plain(ids).cache), "under another method, or none"),
+        (lambda: model(ids, cache=plain(ids).cache), "before the model was extended"),
+        (lambda: model(ids, cache=deepcopy(other(ids).cache)), "other weights or settings"),
         (lambda: plain(ids, cache=model(ids).cache), "belongs to an extended model"),
         (lambda: model(ids, position_ids=torch.arange(20)[None] % 10), "drop position_ids"),
         (lambda: generated(model, ids, cache_implementation="static"), "default cache"),

@@ -59,6 +59,22 @@ def test_each_path_gives_what_a_plain_loop_gives(method, options, distance):
         close(posx.attend(q[:, :, -1:], k, v, encoding), expected[:, :, -1:], 1e-4)
 
 
+@pytest.mark.parametrize(("method", "options"), [row[:2] for row in DISTANCES])
+@pytest.mark.parametrize("own", [{}, {"window": 30}, {"log_scale": True}])
+@torch.no_grad()
+def test_decoding_gives_what_a_full_pass_gives(method, options, own):
+    trained = posx.build_encoding({"name": "rope", **own}, 32, 4, 1, L)
+    if "log_scale" in own and "sinks" in options:
+        with pytest.raises(InputError, match="does not apply"):
+            trained.extended(method, T, **options)
+        return
+    layer = posx.Attention(32, 4, trained.extended(method, T, **options), kv_heads=2)
+    x = torch.randn(2, 45, 32)
+    cache = posx.Cache()
+    steps = [layer(part, cache=cache) for part in x.split([14, 1, 1, 1, 20, 1, 1, 5, 1], dim=1)]
+    close(torch.cat(steps, dim=1), layer(x), 1e-4)
+
+
 def names(extend, **more):
     return load_study({"encoding": "rope", "eval": {"extend": extend}, **more}).cells[0].eval.extend
 

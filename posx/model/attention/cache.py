@@ -39,8 +39,8 @@ class Step:
         for part in self.encoding.modules() if self.encoding else ():
             if isinstance(part, Encoding):
                 options = {k: v for k, v in vars(part.options).items() if k != "parts"}
-                length = getattr(part, "test_length", None)
-                facts += [type(part).__name__, options, part.sizes, length]
+                method = [getattr(part, key, None) for key in ("test_length", "method_options")]
+                facts += [type(part).__name__, options, part.sizes, *method]
         for parameter in self.owner.parameters():
             stride = 1 + parameter.numel() // _SAMPLED_WEIGHTS
             facts.append(parameter.detach().flatten()[::stride].tolist())

@@ -67,6 +67,18 @@ def for_one_query(block: Block, v: Tensor, plan: LayerPlan) -> Tensor:
     return _on_shared_keys(scaled_queries(block, plan), block.k, v, bias, dropout=0)
 
 
+def near_and_far_for_one_query(near: Block, far: Block, v: Tensor, plan: LayerPlan) -> Tensor:
+    """Decoding under `FarPositions`. Heads that share keys stand as one head's queries."""
+
+    def products(block: Block) -> Tensor:
+        q = scaled_queries(block, plan)
+        return q.reshape(*v.shape[:2], -1, q.shape[-1]) @ block.k.mT
+
+    logits = plan.encoding.choose(near, products(near), products(far)) * near.q.shape[-1] ** -0.5
+    weights = (logits + hiding_mask(near, plan)).softmax(-1)
+    return (weights @ v).reshape(*near.q.shape[:3], -1)
+
+
 def on_uneven_rows(
     block: Block, v: Tensor, plan: LayerPlan, query_ids: Tensor, back: Tensor
 ) -> Tensor:
@@ -161,9 +173,12 @@ def on_named_keys(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor
 def near_and_far(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor:
     """An encoding with a `far_product`, at consecutive positions: two fused passes, merged."""
     reach, far_q, far_k = plan.encoding.far_product(block)
-    near = replace(block, k=block.k.contiguous())
-    far = replace(block, q=far_q, k=far_k.contiguous())
-    v = v.contiguous()
+    near = block
+    far = replace(block, q=far_q, k=far_k)
+    if block.q.shape[2] > rows:  # a copy pays only if several blocks read it
+        near = replace(near, k=near.k.contiguous())
+        far = replace(far, k=far_k.contiguous())
+        v = v.contiguous()
 
     def side(whole: Block, queries: slice, keys: slice, is_near: bool) -> tuple[Tensor, Tensor]:
         part = whole.part(queries, keys)
@@ -177,10 +192,10 @@ def near_and_far(block: Block, v: Tensor, plan: LayerPlan, rows: int) -> Tensor:
 
     def attend_to(queries: slice) -> Tensor:
         out, total = side(near, queries, slice(max(0, queries.start - reach), queries.stop), True)
-        if (first := max(queries.start, reach)) < queries.stop:  # the queries that have far keys
-            far_out, far_total = side(
-                far, slice(first, queries.stop), slice(0, queries.stop - reach), False
-            )
+        first = max(queries.start, reach)  # of the queries that have far keys
+        far_keys = min(queries.stop - reach, far_k.shape[2])
+        if far_keys > 0:
+            far_out, far_total = side(far, slice(first, queries.stop), slice(0, far_keys), False)
             share = (far_total - total[:, :, first - queries.start :]).sigmoid()
             out[:, :, first - queries.start :].lerp_(far_out, share[..., None].to(v.dtype))
         return out

@@ -12,10 +12,15 @@ from torch import Tensor, nn
 from posx.encodings.base import Block, Encoding
 from posx.encodings.learned import Clamp, Learned
 from posx.encodings.plan import LayerPlan, layer_plans
+from posx.encodings.rope_methods import FarPositions
 from posx.errors import InputError
 from posx.model.attention.cache import NewTokens, Step
 from posx.model.attention.dispatch import attend_block, decodes_fused, reads_only_distance
-from posx.model.attention.fast_paths import for_one_query, on_uneven_rows
+from posx.model.attention.fast_paths import (
+    for_one_query,
+    near_and_far_for_one_query,
+    on_uneven_rows,
+)
 from posx.model.attention.reference import is_noisy, opened, whole_block
 
 _MOST_UNEVEN_QUERIES = 64  # in one call with a mask for each example, which holds all their scores
@@ -148,6 +153,7 @@ def _attend_with_memory(
     q, k = plan.encoding.query_key(block) if plan.turns_keys_once else (block.q, block.k)
     if not plan.attends:
         q = with_earlier("q", q)
+    rotated = replace(block, q=q, k=k)
     k = with_earlier("k", k)
     v = with_earlier("v", values)
     ids = group.ids(count, q.device, with_earlier=True)
@@ -158,13 +164,24 @@ def _attend_with_memory(
             own[:, None, :, None] - group.order(count, q.device, with_earlier=True)[:, None, None]
         )
         return on_uneven_rows(whole, v, plan, block.positions[:, -queries:], back)
-    if not reads_only_distance(plan):
+    if _keeps_far_keys(plan):
+        far_q, far_k, _ = plan.encoding.prepare(rotated)
+        far = replace(whole, q=far_q, k=with_earlier("far k", far_k))
+        if decodes_fused(whole):
+            return near_and_far_for_one_query(whole, far, v, plan)
+    elif not reads_only_distance(plan):
         inputs = new.with_earlier("inputs", inputs)
         whole = replace(whole, inputs=inputs, tokens=new.tokens_with_earlier())
     elif decodes_fused(whole):
         return for_one_query(whole, v, plan)
     whole = opened(whole, plan, plan.turns_keys_once)
     return attend_block(whole, plan, new.consecutive, block_size)[:, :, -queries:]
+
+
+def _keeps_far_keys(plan: LayerPlan) -> bool:
+    """Whether each key can be rotated to its far position once, and not at every step."""
+    alone = plan.path == "near_and_far" and "adjust_output" not in plan.hooks
+    return alone and isinstance(plan.encoding, FarPositions) and not is_noisy(plan)
 
 
 def tail(x: Tensor, last: int | None) -> Tensor:

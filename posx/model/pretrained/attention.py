@@ -82,7 +82,7 @@ class Hooks:
         if tokens is None and "embed" in layer_plans(self.encoding)[0].hooks:
             raise InputError("this method changes the embeddings, so give input_ids")
         x = given["inputs_embeds"] if tokens is None else tokens
-        cache = cache_of(given, body.config, self.encoding)
+        cache = cache_of(given, body.config)
         seen = 0 if cache is None else cache.get_seq_length()
         mask = _new_mask(given, seen, x.shape[1])
         new = NewTokens(tokens=tokens if self.tokens is None else self.tokens, mask=mask)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from posx.encodings.base import Encoding
 from posx.errors import InputError
 from posx.model.attention.cache import Cache
 
@@ -14,10 +13,9 @@ from posx.model.attention.cache import Cache
 class _Layer(DynamicLayer):
     """Passes the new keys and values on to posx's attention, which keeps what it needs."""
 
-    def __init__(self, encoding_id: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.encoding_id = encoding_id
-        self.in_use = False  # in a pass of the model that it was made for
+        self.in_use = False  # in a pass of an extended model
         self.reset()
 
     def reset(self) -> None:
@@ -52,7 +50,7 @@ class _Layer(DynamicLayer):
         self.reorder_cache(torch.arange(self.rows).repeat_interleave(repeats))
 
 
-def cache_of(given: dict[str, Any], config: Any, encoding: Encoding) -> DynamicCache | None:
+def cache_of(given: dict[str, Any], config: Any) -> DynamicCache | None:
     """That of a call with these arguments, which gain one if the model would have made it."""
     cache = given.get("cache", given.get("past_key_values"))
     if cache is None:
@@ -65,9 +63,9 @@ def cache_of(given: dict[str, Any], config: Any, encoding: Encoding) -> DynamicC
     if type(cache) is not DynamicCache or cache.offloading:
         raise InputError("an extended model takes only transformers' default cache")
     if not cache.get_seq_length():
-        cache.layers = [_Layer(id(encoding)) for _ in range(encoding.sizes.layers)]
+        cache.layers = [_Layer() for _ in range(config.num_hidden_layers)]
     for layer in cache.layers:
-        if not isinstance(layer, _Layer) or layer.encoding_id != id(encoding):
-            raise InputError("this cache was filled under another method, or none; start a new one")
+        if not isinstance(layer, _Layer):
+            raise InputError("this cache was filled before the model was extended; start a new one")
         layer.in_use = True
     return cache
