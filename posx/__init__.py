@@ -6,7 +6,6 @@ The names in `__all__` are the whole Python interface; every submodule is privat
 from importlib import import_module
 from typing import Any
 
-from posx.commands import returning_frame
 from posx.encodings import CLASS_HOMES as _ENCODING_HOMES
 
 __version__ = "0.3.0"
@@ -53,7 +52,9 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'posx' has no attribute {name!r}")
     value = getattr(import_module(_HOMES[name]), name)
-    return returning_frame(value) if name in _RETURN_FRAMES else value
+    if name in _RETURN_FRAMES:
+        return import_module("posx.commands").returning_frame(value)
+    return value
 
 
 def __dir__() -> list[str]:
