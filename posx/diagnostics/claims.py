@@ -27,12 +27,14 @@ from posx.diagnostics.subject import (
     require_same,
     same_draws,
 )
-from posx.encodings.base import Block
+from posx.encodings.base import Block, Encoding
 from posx.encodings.methods import apply_method
-from posx.encodings.plan import LayerPlan, attends
+from posx.encodings.mix import Mix
+from posx.encodings.plan import LayerPlan, attends, claim_holds
 from posx.model.attention.cache import Cache
 from posx.model.attention.dispatch import attend_block
 from posx.model.attention.reference import attend_plainly, opened
+from posx.model.build import new_encoding
 
 _WIDEST = 128
 _TOKENS = 4096  # in one pass of the test of causality
@@ -78,6 +80,21 @@ def require_sound(config: Config, requests: Sequence[ScoreRequest] = ()) -> None
         if is_complete:
             with suppress(OSError):  # it is then tested again next time
                 write_marker("checked", key)
+
+
+def inherits_a_void_claim(config: Config) -> bool:
+    """Whether it has one of the claims that untested scores relied on, and that plans now drop."""
+    for part in new_encoding(config.encoding, config.sizes, seed=0).modules():
+        if not isinstance(part, Encoding) or isinstance(part, Mix):
+            continue
+        cls = type(part)
+        author = next(kind for kind in cls.__mro__ if "score" in vars(kind))
+        is_mixed_in = part.distance_only and not issubclass(author, Encoding)
+        if is_mixed_in and not claim_holds(cls, "distance_only", ["score"]):
+            return True
+        if part.constant_past and not claim_holds(cls, "constant_past", ["score", "value"]):
+            return True
+    return False
 
 
 def _key(config: Config, method: str | None, plugins: list[Plugin]) -> str:

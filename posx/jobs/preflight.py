@@ -9,11 +9,11 @@ import torch
 
 from posx import devices
 from posx.config.plugins import Unsound, describe_error
-from posx.diagnostics.claims import require_sound
+from posx.diagnostics.claims import inherits_a_void_claim, require_sound
 from posx.errors import FileError, InputError, PosxError, counted, warn
 from posx.jobs.plan import Job
 from posx.jobs.progress import Event, Listener
-from posx.jobs.state import outdated_if_unsound
+from posx.jobs.state import outdate, outdated_if_unsound, untested_scores
 from posx.tasks import checked
 from posx.tasks.streams import Stream
 from posx.training import cost
@@ -78,6 +78,10 @@ def check_plugins(jobs: Sequence[Job]) -> None:
                 require_sound(job.config, job.requests)
         except Unsound as error:
             refusals.append(error)
+            continue
+        is_old = job.config.plugins and untested_scores(job.folder)
+        if is_old and inherits_a_void_claim(job.config):
+            outdate(job.folder, "its plug-in inherited a claim about a hook that it replaces")
     if refusals:
         raise refusals[0]
 

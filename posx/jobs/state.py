@@ -171,18 +171,31 @@ def record_loss(job: Job, reason: str) -> Status:
     return Status("failed", reason)
 
 
+def untested_scores(folder: RunFolder) -> list[Score]:
+    """Those from before plug-ins were tested."""
+    with suppress(FileError):
+        scores, _ = folder.read_scores(folder.read_record().name)
+        return [score for score in scores if score.packages is None]
+    return []
+
+
+def outdate(folder: RunFolder, reason: str, method: str | None = None) -> None:
+    """Mark a run's untested scores, or only those under this method."""
+    if not folder.exists():
+        return
+    with suppress(Busy, FileError), locked(folder):
+        for score in untested_scores(folder):
+            if method in (None, score.request.extend):
+                marked = {**score.model_dump(mode="json"), "outdated": reason}
+                files.write_json(folder.score_path(score.request), marked)
+
+
 @contextmanager
 def outdated_if_unsound(folder: RunFolder) -> Iterator[None]:
-    """Marks the run's scores that came, untested, from a plug-in which is now refused."""
     try:
         yield
     except Unsound as error:
-        if folder.exists():
-            with suppress(Busy, FileError), locked(folder):
-                for score in folder.read_scores(folder.read_record().name)[0]:
-                    if score.packages is None and error.method in (None, score.request.extend):
-                        marked = {**score.model_dump(mode="json"), "outdated": error.reason}
-                        files.write_json(folder.score_path(score.request), marked)
+        outdate(folder, error.reason, error.method)
         raise
 
 

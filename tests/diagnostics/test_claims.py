@@ -143,14 +143,27 @@ def test_a_sound_plugin_passes_and_no_random_state_moves(body):
     assert states() == before
 
 
-def test_a_mixin_does_not_inherit_a_claim_and_so_gets_its_formula():
-    Path("mixed.py").write_text(
-        "import posx\n"
-        "class Mixin:\n"
-        "    def score(self, b): return -b.distance / (1 + b.query_positions)\n"
-        "class Mixed(Mixin, posx.ALiBi): pass"
+def as_if_untested():
+    for file in Path("results").glob("runs/*/scores/*"):
+        file.write_text(json.dumps({**json.loads(file.read_text()), "packages": None, "loss": 99}))
+
+
+@pytest.mark.parametrize(
+    ("header", "is_scored_again"),
+    [
+        ("class Mine(Mixin, posx.ALiBi): pass", True),
+        ("class Mine(posx.Shaw): score = Mixin.score", True),
+        ("class Mine(posx.ALiBi): score = Mixin.score", False),
+    ],
+)
+def test_an_old_score_that_relied_on_an_inherited_claim_is_replaced(header, is_scored_again):
+    Path("mine.py").write_text(
+        "import posx\nclass Mixin:\n"
+        f"    def score(self, b): return -b.distance / (1 + b.query_positions)\n{header}"
     )
-    require_sound(encoding="./mixed.py")
+    right = posx.train(tiny(encoding="./mine.py")).loss[0]
+    as_if_untested()
+    assert posx.evaluate(lengths="1x").loss[0] == pytest.approx(right if is_scored_again else 99)
 
 
 def test_it_is_tested_once_for_each_version_and_setting(monkeypatch):
@@ -186,8 +199,7 @@ def test_scores_from_before_these_tests_stand_until_their_plugin_fails(cli, monk
         patch.setattr(claims, "_test", lambda *_: False)
         for encoding in grid["encoding"]:
             posx.train(tiny(encoding=encoding))
-    for file in Path("results").glob("runs/*/scores/*"):
-        file.write_text(json.dumps({**json.loads(file.read_text()), "packages": None}))
+    as_if_untested()
 
     def statuses():
         cli("report", "--tables-only")
