@@ -10,7 +10,7 @@ from posx.encodings import CLASS_HOMES as _ENCODING_HOMES
 
 __version__ = "0.3.0"
 
-_TASKS = "Addition Copy FlipFlop MQAR MQMTAR Parity Recall Reverse Sort Text Zoology"
+_TASKS = "Addition Copy FlipFlop MQAR MQMTAR Needle Parity Recall Reverse Sort Text Zoology"
 # Imported on first use, so that `posx --help` and `posx report` never load torch.
 _HOMES = {
     "Attention": "posx.model.attention.layer",

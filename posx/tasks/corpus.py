@@ -31,7 +31,7 @@ _SPLIT_WORDS = {
 _DESCRIPTIONS = {"README.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 _OUTPUTS = re.compile(
-    r"(posx-)*(runs|slurm|show|tables|figures|tensorboard|(results|report|summary)\..+)"
+    r"(posx-)*(runs|slurm|show|tables|figures|views|backups|tensorboard|(results|report|summary)\..+)"
 )
 _BIGRAM_BLOCK = 2**16  # bytes
 _BIGRAM_BLOCKS = 256
@@ -260,7 +260,7 @@ def _listed(root: Path, library: bool) -> list[str]:
             inner.clear()
             continue
         seen.add(real)
-        if "runs" in inner and _holds_results(real):
+        if ".posx-outputs.json" in names or ("runs" in inner and _holds_runs(real)):
             if folder != str(root):
                 inner.clear()
                 continue
@@ -274,7 +274,7 @@ def _listed(root: Path, library: bool) -> list[str]:
     return sorted(found)
 
 
-def _holds_results(folder: Path) -> bool:
+def _holds_runs(folder: Path) -> bool:
     return (folder / "runs" / ".locks").is_dir() or any(folder.glob("runs/*/run.json"))
 
 

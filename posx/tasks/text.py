@@ -60,12 +60,12 @@ class Text(Task):
         if random.split == "train" or not self.trained_on:
             return drawn
         seen = tuple(task.corpus for task in self.trained_on)
+        scored = self.options.scored
         ends = []
         for index in range(random.first, random.first + random.count):
             group, place = divmod(index, _EXAMPLES_AT_ONCE)
-            ends.append(
-                _new_ends(self.corpus, seen, self.options.scored, random.name, group)[place]
-            )
+            in_group = _new_ends(self.corpus, random.split, scored, seen, random.name, group)
+            ends.append(in_group[place])
         return ends
 
     def generate(self, length: int, random: Stream) -> tuple[Integers, Integers]:
@@ -107,22 +107,27 @@ class Text(Task):
 
 @cache
 def _new_ends(
-    corpus: Corpus, seen: tuple[Corpus, ...], scored: int, name: tuple[object, ...], group: int
+    corpus: Corpus,
+    split: str,
+    scored: int,
+    seen: tuple[Corpus, ...],
+    name: tuple[object, ...],
+    group: int,
 ) -> list[int]:
     """For a group of held-out examples. One that repeats training text is drawn again."""
     random = Stream(*name, count=_EXAMPLES_AT_ONCE, first=group * _EXAMPLES_AT_ONCE)
-    size = len(corpus.span(random.split))
+    size = len(corpus.span(split))
     ends = random.integers(size, 1)[:, 0]
-    waiting = np.flatnonzero(_repeats(corpus, random.split, ends, scored, seen))
+    waiting = np.flatnonzero(_repeats(corpus, split, ends, scored, seen))
     if len(waiting) > (1 - _LEAST_NEW) * len(ends):
         raise InputError(
-            f"{len(waiting) / len(ends):.0%} of the {random.split} text of {corpus.name} repeats "
+            f"{len(waiting) / len(ends):.0%} of the {split} text of {corpus.name} repeats "
             f"the training text of {' or '.join(other.name for other in seen)}, which leaves too "
             "little to score; remove the copies, or use other text"
         )
     while len(waiting):
         draws = random.integers(size, _REDRAWS_AT_ONCE)[waiting]
-        repeats = _repeats(corpus, random.split, draws.ravel(), scored, seen).reshape(draws.shape)
+        repeats = _repeats(corpus, split, draws.ravel(), scored, seen).reshape(draws.shape)
         ends[waiting] = draws[np.arange(len(draws)), repeats.argmin(axis=1)]
         waiting = waiting[repeats.all(axis=1)]
     return ends.tolist()

@@ -11,6 +11,7 @@ from posx.model.pretrained.model import PretrainedModel
 from posx.model.pretrained.tokens import TokenizedNeedle
 from posx.study import load_study
 from posx.tasks.needle import Needle
+from posx.tasks.streams import Stream
 from posx.training.batches import held_out_batch
 from tests.helpers import tiny, write_config
 from tests.pretrained.conftest import TEXT, tokenizer
@@ -34,6 +35,7 @@ def examples(config, length, count, first=0, bos=False):
     return held_out_batch(config, task, length, ("test", 0), count, first)
 
 
+@pytest.mark.slow
 def test_each_length_hides_the_same_facts_at_their_depths_in_real_text(saved):
     config = load_study(study(saved("gpt_neox", max_position_embeddings=256))).cells[0]
     spell = tokenizer(False).decode
@@ -135,6 +137,14 @@ def test_depths_may_be_typed_in_any_order_or_alone():
 def test_each_depth_needs_a_needle(saved):
     with pytest.raises(InputError, match="one needle for each"):
         load_study(study(saved(), examples=2))
+
+
+def test_a_corpus_may_repeat_itself_since_the_model_never_trained_on_it(saved):
+    Path("corpus.txt").write_text(TEXT * 2)
+    config = {**study(saved()), "task": {"name": "text", "path": "corpus.txt"}}
+    task = load_study(config).cells[0].build_task()
+    drawn = Stream("test", 0, count=9).integers(len(task.corpus.span("test")), 1)
+    assert task.ends(Stream("test", 0, count=9)) == list(drawn[:, 0])
 
 
 def test_it_is_refused_without_a_pretrained_model(cli):

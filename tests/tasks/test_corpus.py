@@ -261,6 +261,7 @@ def test_results_are_no_part_of_the_corpus(cli, out):
     config = write_config(text("."))
     for _ in range(2):
         cli("sweep", "--config", config, "--out", out, "--workers", 1, "--tables-only")
+        cli("report", out, "--where", "seed=0", "--tables-only")
     assert len(list(Path(out).glob("runs/*/run.json"))) == 1
 
 

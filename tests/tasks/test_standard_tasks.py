@@ -60,7 +60,10 @@ def test_mqmtar_has_the_published_layout(context, pairs):
         assert " ".join(stored[key] for key in asked) == answer
 
 
-@pytest.mark.parametrize("name", [name for name in TASKS if name != "needle"])
+@pytest.mark.parametrize(
+    "name",
+    [*sorted(TASKS.keys() - {"text", "needle"}), pytest.param("text", marks=pytest.mark.slow)],
+)
 def test_each_built_in_task_passes_its_checks(name):
     findings = posx.check(name)
     assert list(findings.query("not passed").detail) == [] and set(findings.task) == {name}

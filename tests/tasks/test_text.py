@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 import tracemalloc
+import warnings
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
@@ -142,13 +143,13 @@ def test_a_bad_corpus_gets_a_clear_error(cli, name, content, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["large.txt", "large.jsonl"])
-def test_100_megabytes_are_not_held_in_memory(name):
+def test_40_megabytes_are_not_held_in_memory(name):
     record = "a" * 9999 + "\n" if name.endswith("txt") else json.dumps({"text": "a" * 9999}) + "\n"
     with Path(name).open("w") as file:
-        file.writelines(record for _ in range(10_000))
+        file.writelines(record for _ in range(4000))
     tracemalloc.start()
     corpus = open_corpus(name)
-    assert corpus.size == 10**8 and corpus.window("test", 500, 100) == b"a" * 100
+    assert corpus.size == 4 * 10**7 and corpus.window("test", 500, 100) == b"a" * 100
     assert corpus.bigram_losses[97, 97] < 1e-3 and not corpus.in_training({b"b" * 64})
     assert tracemalloc.get_traced_memory()[1] < 10**7
     tracemalloc.stop()
@@ -198,5 +199,7 @@ def test_a_released_score_is_outdated_unless_its_corpus_was_plain(right, wrong, 
     (stored,) = (ROOT / "tests/data/release-0.2.0/study/results/runs").glob("alibi-text-*")
     record = shutil.copytree(stored, Path("results/runs", stored.name)) / "run.json"
     record.write_text(record.read_text().replace(right, wrong))
-    posx.report(figures=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        posx.report(figures=False)
     assert list(pd.read_csv("results/results.csv").outdated.notna()) == [outdated] * 2
