@@ -151,7 +151,9 @@ class Config:
         if self.pretrained or not isinstance(own, Text):
             return {}
         earlier = self.parent.corpora if self.parent else {}
-        texts = {key: Text(Text.Options(**options)) for key, options in earlier.items()}
+        texts = {
+            key: Text(Text.Options.model_validate(options)) for key, options in earlier.items()
+        }
         return {**texts, str(self.data): own}
 
     def method(self, name: str) -> Method:

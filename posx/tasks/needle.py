@@ -50,7 +50,8 @@ class Needle(Task):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.min_length = _LEAST_TOKENS * (options.decoys + 2)
-        self.haystack = Text(Text.Options(path=options.path, field=options.field))
+        corpus = {"path": options.path, "field": options.field}
+        self.haystack = Text(Text.Options.model_validate(corpus))
 
     def facts(self, random: Stream) -> list[list[tuple[float, str, int]]]:
         """For each example, the needle and then its decoys, as a depth, a prompt and a code."""
