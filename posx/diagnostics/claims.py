@@ -27,7 +27,7 @@ from posx.diagnostics.subject import (
     require_same,
     same_draws,
 )
-from posx.encodings.base import Block, Encoding
+from posx.encodings.base import LAYER_HOOKS, Block, Encoding
 from posx.encodings.methods import apply_method
 from posx.encodings.mix import Mix
 from posx.encodings.plan import LayerPlan, attends, claim_holds
@@ -135,10 +135,10 @@ def _small_subject(config: Config, method: str | None) -> Subject:
 
 
 def _has_claims_about_the_cache(plan: LayerPlan) -> bool:
-    if "embed" in plan.hooks:
-        return plan.embed_lookback is not None
     keeps_keys = "query_key" in plan.hooks and plan.turns_keys_once
-    return keeps_keys or (bool(plan.hooks) and plan.cache_lookback is not None)
+    drops_inputs = "embed" in plan.hooks and plan.embed_lookback is not None
+    drops_keys = not plan.hooks.isdisjoint(LAYER_HOOKS) and plan.cache_lookback is not None
+    return keeps_keys or drops_inputs or drops_keys
 
 
 def is_causal(subject: Subject) -> None:
@@ -225,14 +225,12 @@ def _compare_rows(raw: Block, plan: LayerPlan) -> None:
     """On a long input, the reference can afford only some of the queries."""
     length = raw.keys.stop
     block = opened(raw, plan)
-    actual = attend_block(block, plan, consecutive=True)
+    actual = attend_block(block, plan, consecutive=True).nan_to_num(0, 0, 0)
+    fault = f"scoring differs {_difference(plan, length)}"
     for stop in range(length, 0, -max(1, length // 24)):
         part = block.part(slice(max(0, stop - 4), stop), slice(0, stop))
         expected = _reference(part, plan).nan_to_num(0, 0, 0)
-        fault = f"scoring differs {_difference(plan, length)}"
-        require_same(
-            actual[:, :, part.queries].nan_to_num(0, 0, 0), expected, fault, _LONG_TOLERANCE
-        )
+        require_same(actual[:, :, part.queries], expected, fault, _LONG_TOLERANCE)
 
 
 def _reference(block: Block, plan: LayerPlan) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 
 import posx
 from posx.config.plugins import Unsound
+from posx.config.pretrained import ModelCard
 from posx.diagnostics import claims
 from posx.study import load_study
 from tests.helpers import documented, tiny, write_config
@@ -113,6 +114,16 @@ def test_a_method_is_tested(body):
     Path("peek.py").write_text(f"import posx\nclass Peek(posx.Encoding):\n    {body}")
     with pytest.raises(Unsound, match=r"peek\.py would give wrong scores"):
         require_sound(encoding="rope", eval={"extend": "./peek.py"})
+
+
+def test_a_pretrained_models_method_is_tested_past_its_length():
+    sizes = {"parameters": 9, "vocab_size": 9, "layers": 2, "width": 512, "heads": 8}
+    card = ModelCard(name="big", hash="0" * 64, length=512, rope=True, **sizes)
+    Path("peek.py").write_text(f"import posx\nclass Peek(posx.Encoding):\n    {FALSE_FAR_ON}")
+    settings = {"model": {"pretrained": "big"}, "eval": {"extend": "./peek.py"}}
+    (config,) = load_study(settings, find_model=lambda _: card).cells
+    with pytest.raises(Unsound, match="length 2048; check that distance_only"):
+        claims.require_sound(config, config.score_requests())
 
 
 def test_a_wide_model_is_tested_in_all_of_its_heads_and_layers():
