@@ -75,12 +75,3 @@ def find_config(name: str | Path) -> Path:
     nearby = [*Path().glob("*.y*ml"), *Path("configs").glob("*.y*ml"), *preset_files()]
     hint = suggest(given.name, dict.fromkeys(path.name for path in nearby))
     raise InputError(f"--config {name}: no such file here, in ./configs or among presets; {hint}")
-
-
-def __getattr__(name: str) -> Any:
-    from importlib import import_module
-
-    if name.startswith("__"):
-        raise AttributeError(name)
-    home = "posx.config.evaluation" if name == "read_length" else "posx.study"
-    return getattr(import_module(home), name)
