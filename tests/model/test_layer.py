@@ -488,6 +488,20 @@ def test_it_is_an_ordinary_module(spec):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
+@torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)
+def test_packed_documents_and_a_cache_stay_within_the_compilers_limit_of_graphs():
+    torch.compiler.reset()
+    layer = layer_of("alibi")
+    compiled = torch.compile(layer, backend="eager")
+    cache = posx.Cache()
+    for length in range(20, 80, 5):
+        x, tokens = example(2, length)
+        documents = (tokens == 0).cumsum(1)
+        close(compiled(x, documents=documents), layer(x, documents=documents))
+    close(torch.cat([compiled(part, cache=cache) for part in x.split(7, 1)], 1), layer(x))
+
+
 def test_canon_is_a_depthwise_convolution_and_the_gate_a_sigmoid():
     layer, (x, _) = layer_of("nope", canon=True, gate=True, kv_heads=4), example()
 

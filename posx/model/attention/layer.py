@@ -1,6 +1,6 @@
 """Attention as a module, for posx's own transformer and for anyone else's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -211,9 +211,7 @@ class Attention(Heads):
         attended alone. With a `cache`, the other arguments hold only new tokens.
         """
         new = self._checked(x, NewTokens(positions, tokens, mask, cache), documents)
-        if documents is None:
-            return self._attend(x, new)
-        return _by_document(self._attend, x, new, documents)
+        return _run(self._attend, x, new, documents)
 
     def embed(
         self,
@@ -231,9 +229,7 @@ class Attention(Heads):
         if self.layer > 0 and self._other_layers is not None:
             raise InputError("only layer 0 has the encoding of the embeddings; call its embed")
         new = self._checked(x, NewTokens(positions, tokens, mask, cache), documents)
-        if documents is None:
-            return self._embed(x, new)
-        return _by_document(self._embed, x, new, documents)
+        return _run(self._embed, x, new, documents)
 
     def _embed(self, x: Tensor, new: NewTokens) -> Tensor:
         return embedded(self.encoding, _without_padding(x, new.mask), new, self, within_table=True)
@@ -272,16 +268,39 @@ class Attention(Heads):
         return new
 
 
+def _run(
+    work: Callable[[Tensor, NewTokens], Tensor], x: Tensor, new: NewTokens, documents: Tensor | None
+) -> Tensor:
+    if documents is not None:
+        return _untraced(_by_document, recursive=False)(work, x, new, documents)
+    if new.cache is not None:
+        return _untraced(work)(x, new)
+    return work(x, new)
+
+
+def _untraced(function: Callable, recursive: bool = True) -> Callable:
+    """For code whose shapes follow the data, where torch.compile would make a graph each time.
+
+    As a decorator, `disable` would import the compiler, which takes seconds.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(function, recursive)
+    return function
+
+
 def _without_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     """So that a NaN there reaches no real token, and no gradient either."""
     return x if mask is None else torch.where(mask[..., None], x, 0)
 
 
 def _by_document(
-    run: Callable[[Tensor, NewTokens], Tensor], x: Tensor, new: NewTokens, documents: Tensor
+    run: Callable[[Tensor, NewTokens], Tensor],
+    x: Tensor,
+    new: NewTokens,
+    documents: Tensor,
 ) -> Tensor:
     """x [B, T, D] -> the same, with each document as an example of its own."""
-    shape = documents.shape
+    shape = x.shape[:2]
     flat = x.flatten(0, 1)
     given = [
         None if ids is None else ids.expand(shape).flatten() for ids in (new.positions, new.tokens)
@@ -300,7 +319,7 @@ def _by_document(
     return out.new_zeros(flat.shape).index_copy_(0, torch.cat(filled), out).view(x.shape)
 
 
-def _document_batches(documents: Tensor, mask: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+def _document_batches(documents: Tensor, mask: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches of documents of like length, so that padding them at most doubles the tokens.
 
     Each has its tokens' places [N, n] in the flattened input, where a document that has ended
@@ -315,17 +334,15 @@ def _document_batches(documents: Tensor, mask: Tensor | None) -> list[tuple[Tens
     begins[1:] = (ids[1:] != ids[:-1]) | (rows[1:] != rows[:-1])
     starts = begins.nonzero()[:, 0]
     lengths = starts.diff(append=starts.new_tensor([len(places)]))
-    batches = []
     while len(starts):
         longest = int(lengths.max())
         chosen = 2 * lengths > longest
         steps = torch.arange(longest, device=places.device)
         last = lengths[chosen, None] - 1
         real = (steps <= last).flatten().nonzero()[:, 0]
-        batches.append((places[starts[chosen, None] + steps.minimum(last)], real))
+        yield places[starts[chosen, None] + steps.minimum(last)], real
         starts = starts[~chosen]
         lengths = lengths[~chosen]
-    return batches
 
 
 def _require_by_token(name: str, values: Any, x: Tensor, cached: bool) -> None:
