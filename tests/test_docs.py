@@ -34,7 +34,7 @@ def blocks(page):
 def shortened(words, model):
     settings = ["eval.examples=2"] if words[0] in ("train", "sweep", "eval") else []
     if "pretrained.yaml" in words:
-        settings += [f"model.pretrained={model}", "task.scored=16"]
+        settings += [f"model.pretrained={model}", "task={name: text, scored: 16}"]
     elif words[0] in ("train", "sweep"):
         settings.append("train.steps=2")
     flags = [word for setting in settings for word in ("--set", setting)]

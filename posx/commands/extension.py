@@ -9,6 +9,7 @@ from posx.config.methods import Methods, check_method, method_named, read_method
 from posx.config.parse import Node, expanded
 from posx.config.plugins import Plugin
 from posx.config.sections import split_methods
+from posx.diagnostics.claims import require_sound
 from posx.encodings.base import Encoding
 from posx.encodings.methods import read_method
 from posx.errors import FileError, InputError, OptionError, suggest
@@ -18,6 +19,7 @@ from posx.reports.rows import Row
 from posx.reports.sources import read_run
 from posx.store.folders import Results
 from posx.store.runs import stored_config
+from posx.study import load_study
 
 _TARGETS = ("transformers", "vllm")
 log = logging.getLogger("posx")
@@ -32,7 +34,12 @@ def extend(model: Any, method: Any, length: int, *, train_length: int | None = N
         check_method(method, method.__name__)
         chosen = read_method(method, {})
     else:
-        chosen = method_named(*_one_method(method))
+        name, plugin = _one_method(method)
+        chosen = method_named(name, plugin)
+        if plugin:  # its claims and causality are tested on a tiny model, as before scoring
+            scoring = {"lengths": "4x", "extend": method}
+            (tiny,) = load_study({"encoding": "rope", "eval": scoring}).cells
+            require_sound(tiny, tiny.score_requests())
     if not (hasattr(model, "base_model") and hasattr(model, "generate")):
         raise InputError(f"expected a causal language model of transformers, not {type(model)}")
     if train_length is not None and (not isinstance(train_length, int) or train_length < 2):
@@ -133,7 +140,13 @@ def _best(rows: list[Row], longest: int, target: str) -> str:
     possible = [name for name in ranked if name and not _why_not(name, target)]
     if not possible:
         raise InputError("no config can express these; use posx.extend, or score yarn(factor=N)")
+    plain = getattr(at_longest[None], metric.key) if None in at_longest else None
+    if plain is not None and metric.gain(getattr(at_longest[possible[0]], metric.key), plain) <= 0:
+        raise InputError(
+            f"no method that a config can express beats the plain model at {longest}; "
+            "use posx.extend, score other settings, or name one with --extend"
+        )
     log.info("Exporting %s.", possible[0])
-    if ranked[0] and ranked[0] != possible[0]:
+    if ranked[0] != possible[0]:
         log.info("%s is better, and needs posx.extend.", ranked[0])
     return possible[0]

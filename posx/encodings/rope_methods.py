@@ -17,7 +17,7 @@ from posx.encodings.waves import frequencies
 class Scaling(RoPE):
     """Slows the frequencies by a factor, which is T / L unless it is given."""
 
-    class Options(options.Options):  # type: ignore[override]
+    class Options(options.Options):
         factor: float | None = Field(None, ge=1, le=limits.LENGTH)
 
     @classmethod
@@ -92,7 +92,7 @@ class Llama3(Scaling):
 class FarPositions(RoPE):
     """Keeps the true positions of a query and a key that are near, and moves those that are far."""
 
-    class Options(options.Options):  # type: ignore[override]
+    class Options(options.Options):
         near: int | None = Field(None, ge=1, le=limits.LENGTH)
 
     cache_lookback = 0
@@ -178,7 +178,7 @@ class JetLong(FarPositions):
 class WindowWithSinks(FarPositions):
     """The first tokens stay visible past the window, at the window's own distance."""
 
-    class Options(options.Options):  # type: ignore[override]
+    class Options(options.Options):
         size: int | None = Field(None, ge=1, le=limits.LENGTH)
         sinks: int = Field(0, ge=0, le=limits.LENGTH)
 

@@ -111,6 +111,14 @@ def test_what_would_give_another_result_is_refused(saved):
             call()
 
 
+def test_a_method_that_reads_later_tokens_is_refused(saved):
+    Path("ahead.py").write_text(MIXING.replace("x.cumsum(1)", "x.roll(-1, 1)"))
+    model = loaded(saved())
+    with pytest.raises(posx.PosxError, match=r"ahead\.py would give wrong scores"):
+        posx.extend(model, "./ahead.py", LONG)
+    assert model.config._attn_implementation == "sdpa"
+
+
 @pytest.mark.parametrize("family", ["cohere", "gemma2", "gpt2"])
 def test_a_model_that_posx_cannot_reproduce_is_left_as_it_was(saved, family):
     model = loaded(saved(family)).train()

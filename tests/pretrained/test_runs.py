@@ -11,9 +11,12 @@ import yaml
 
 import posx
 from posx import devices
+from posx.model.generate import decode_greedily
 from posx.model.pretrained.tokens import symbol_tokens
+from posx.study import load_study
 from posx.tasks.streams import Stream
 from posx.tasks.text import Text
+from posx.training.cost import scoring_bytes
 from tests.helpers import documented, python, tiny, write_config
 from tests.pretrained.conftest import FAMILIES, TEXT
 
@@ -63,7 +66,7 @@ def test_bits_per_byte_are_those_of_transformers_own_loss(saved, family):
 
 @pytest.mark.network
 def test_the_preset_on_pythia_agrees_with_transformers_and_yarn_mends_it():
-    changes = {"task.path": str(Path("corpus.txt").resolve()), "eval.examples": 1}
+    changes = {"task": CORPUS, "eval.examples": 1}
     Path("corpus.txt").write_text(TEXT * 8)  # so that 4,096 tokens fit in the test part
     table = posx.sweep("pretrained.yaml", {**changes, "eval.extend": "yarn"}, device="cpu")
     bits = table.set_index(["variant", "length"]).bits_per_byte
@@ -167,6 +170,44 @@ def test_what_cannot_work_is_refused_before_anything_is_written(saved, cli, chan
     write_config({"model": {"pretrained": str(saved("gpt2"))}, "task": "recall"})
     assert advice in cli("sweep", "--config", "config.yaml", "--set", change, expect=2).err
     assert not Path("results").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "length", "measured"), [("mistral", 16_384, 1368e6), ("gemma2", 4096, 679e6)]
+)
+def test_the_memory_estimate_counts_masks_and_eager_scores(saved, family, length, measured):
+    (run,) = load_study(config(saved(family), "copy", eval={"lengths": length})).cells
+    assert measured < scoring_bytes(run, run.score_requests())["eval.lengths"] < 2 * measured
+
+
+def test_predict_reads_each_token_once_and_gives_what_full_passes_give(saved):
+    run = posx.load_run(posx.train(config(saved(), "copy"), device="cpu").path[0])
+    read = []
+    embedding = run.model.network.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, ids, __: read.append(ids[0].shape[1]))
+    answer, _ = decode_greedily(run.model, [7, 3, 5], 4)
+    assert read == [4, 1, 1, 1]
+    logits = run.model(torch.tensor([[7, 3, 5, *answer[:-1]]]), last=4)
+    assert logits.argmax(-1).tolist() == [answer]
+
+
+def test_the_walk_in_the_docs_runs_on_any_model(saved, cli):
+    folder = saved("gpt_neox", max_position_embeddings=512)
+    fewer = ("--set", "eval.examples=3", "--extend", "yarn(factor=4),jet_long", "--tables-only")
+    shown = cli(
+        "sweep", "--config", "pretrained.yaml", "--set", f"model.pretrained={folder}", *fewer
+    )
+    assert "needle, configured for 512" in shown.out and "512: bits per byte" in shown.out
+    # Random weights find no needle, so no method is the best.
+    assert "beats the plain model" in cli("export", "pretrained-needle", expect=2).err
+    exec(
+        documented("pretrained.md", "shipped.py").replace("EleutherAI/pythia-70m", str(folder)), {}
+    )
+
+
+def test_a_length_that_the_user_gives_is_called_the_training_length(saved, cli):
+    posx.train(config(saved(), train={"length": 64}), device="cpu")
+    assert "pretrained at 64" in cli("report", "--tables-only").out
 
 
 def test_a_model_that_will_not_fit_is_refused(saved, cli, monkeypatch):

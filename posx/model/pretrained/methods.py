@@ -180,7 +180,7 @@ def _compare_logits(network: Any) -> None:
     without_rope = distance(Hooks(Encoding(rope.options, rope.sizes)))
     halved = network.dtype.itemsize < 4
     if not ours < (_HALF_TOLERANCE if halved else _TOLERANCE) * without_rope:
-        rounding = ", which float32 may mend" if halved else ""
+        rounding = ", which loading it in float32 may mend" if halved else ""
         raise InputError(f"on a short input, its log-probabilities differ by {ours:.2g}{rounding}")
     # A window that lies only in the model's mask would not show on a short input.
     kinds = getattr(config, "layer_types", None)
