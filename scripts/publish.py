@@ -1,11 +1,12 @@
 """Writes results/published/, and the tables in the README and the docs.
 
 `python -m scripts.publish NAME SOURCE...` takes that part's rows from these results folders. With
-no arguments, it only rewrites the tables from the rows that are there.
+no arguments, it only rewrites the tables and figures from the rows that are there.
 
 A table opens with `<!-- published: TABLE ARGUMENT... -->`, where TABLE is a function below.
 """
 
+import csv
 import json
 import re
 import shutil
@@ -21,11 +22,15 @@ from scipy.stats import binomtest, permutation_test, spearmanr
 import posx
 from posx.config.identity import card_of, parent_of
 from posx.config.pretrained import ModelCard
+from posx.encodings.defaults import scaled_defaults
 from posx.reports.document import Document
+from posx.reports.plots.by_length import score_figure
+from posx.reports.plots.style import Figure, styled
 from posx.reports.render import latex, markdown
 from posx.reports.selection import matching
 from posx.reports.sources import read_sources
 from posx.reports.tables import NOTHING, number, unsolved_flag
+from posx.reports.text import paper_spelling
 from posx.study import load_study
 from posx.tasks.metrics import METRICS
 
@@ -40,11 +45,17 @@ _BLOCK = re.compile(r"(<!-- published: (\w+) ([\w =.,-]+) -->\n).*?(<!-- end -->
 _THEIR_UNIQUE_COPY = {(51, 100): 0.999, (101, 150): 0.987}
 _METHODS = ["plain", "linear", "ntk", "yarn", "rerope", "window"]
 
-# The figures that the pages show, and which rows each has.
-_FIGURES = {
-    "main": ("overview", ["variant=plain", "train_length=64"]),
-    "text": ("text-64-loss_by_position", []),
+_MAIN_SETTING = {
+    "sinusoidal": "base",
+    "learned": "init_std",
+    "shaw": "clip",
+    "t5": "max_distance",
+    "rope": "base",
+    "alibi": "slope_scale",
+    "fire": "threshold",
+    "cope": "positions",
 }
+_TEXT_FIGURE = "text-64-loss_by_position"
 
 
 def config_of(name):
@@ -61,10 +72,26 @@ def publish(name, *sources):
         folder.mkdir()
         (table,) = Path(scratch).glob("views/*/results.csv")
         shutil.copy(table, folder)
-    if name in _FIGURES:
-        stem, where = _FIGURES[name]
-        figure = posx.figures(*sources, config=config, where=where)[stem]
-        figure.savefig(folder / f"{stem}.png", dpi=150)
+    # These two need the runs' folders, since the rows don't hold what they show.
+    if name == "text":
+        figure = posx.figures(*sources, config=config)[_TEXT_FIGURE]
+        figure.savefig(folder / f"{_TEXT_FIGURE}.png", dpi=150)
+    if name == "search":
+        write_validation(name, sources)
+
+
+def write_validation(name, sources):
+    published = {run.name for run in document(name).runs}
+    runs, _ = read_sources([Path(source) for source in sources])
+    with (PUBLISHED / name / "validation.csv").open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["run", "length", "examples", "exact_match", "bits_per_byte"])
+        for run in runs:
+            if run.name not in published:
+                continue
+            for point in run.folder.read_validation():
+                bits = point.bits_per_byte if run.task == "text" else ""
+                writer.writerow([run.name, point.length, point.examples, point.exact_match, bits])
 
 
 def document(name):
@@ -156,17 +183,20 @@ def by_length(name, *choices):
 
 
 def by_task(name, *choices):
-    """Exact match at twice the training length, with a row for each task."""
+    """Exact match at twice the training length. ‡ marks options that differ between the tasks."""
     panels = _panels(name, choices)
-    labels = [series.label for series in panels[0].series]
+    labels = []
+    for column in zip(*(panel.series for panel in panels), strict=True):
+        (encoding,) = {series.run.encoding for series in column}
+        is_alike = len({series.label for series in column}) == 1
+        labels.append(column[0].label if is_alike else encoding)
     rows = []
     for panel in panels:
-        assert [series.label for series in panel.series] == labels
         trained = panel.rows[0].train_length
-        cells = [
-            number(series.estimate("exact_match", 2 * trained).mean) + unsolved_flag(series)
-            for series in panel.series
-        ]
+        cells = []
+        for series, label in zip(panel.series, labels, strict=True):
+            cell = number(series.estimate("exact_match", 2 * trained).mean) + unsolved_flag(series)
+            cells.append(cell if series.label == label else f"{cell} ‡")
         rows.append([panel.task, trained, *cells])
     return _markdown(["task", "trained at", *labels], rows)
 
@@ -245,6 +275,115 @@ def beside_theirs(name):
     return _markdown(["strings of", "theirs", "posx", *(f"seed {s}" for s in series.seeds)], rows)
 
 
+def main_setting(run):
+    """ALiBi's is null at the paper's slopes."""
+    return run.stored["encoding"].get(_MAIN_SETTING[run.encoding]) or 1
+
+
+def validation_scores(name):
+    """By (task, training length, encoding, main setting): the mean over seeds at each length."""
+    runs = {run.name: run for run in document(name).runs}
+    found = defaultdict(lambda: defaultdict(list))
+    with (PUBLISHED / name / "validation.csv").open(newline="") as file:
+        for row in csv.DictReader(file):
+            run = runs[row["run"]]
+            place = run.task, run.train_length, run.encoding, main_setting(run)
+            found[place][row["length"]].append(float(row["bits_per_byte"] or row["exact_match"]))
+    return {place: [fmean(seeds) for seeds in own.values()] for place, own in found.items()}
+
+
+def candidate_scores(name, tasks, train_length):
+    """By encoding and main setting: the mean on validation examples, with the tasks alike."""
+    scores = validation_scores(name)
+    found = defaultdict(dict)
+    for task, length, encoding, value in sorted(scores):
+        if task == tasks[0] and length == train_length:
+            by_task = [fmean(scores[each, length, encoding, value]) for each in tasks]
+            found[encoding][value] = fmean(by_task)
+    return found
+
+
+def candidates(name):
+    """The search and its two checks, with today's defaults in bold."""
+    tests = {
+        "exact match, L = 64": (["copy", "recall"], 64),
+        "exact match, L = 32": (["copy", "recall"], 32),
+        "bits per byte, L = 64": (["text"], 64),
+    }
+    values = sorted({value for *_, value in validation_scores(name)})
+    rows = []
+    for title, (tasks, train_length) in tests.items():
+        found = candidate_scores(name, tasks, train_length)
+        for encoding in sorted(found, key=list(_MAIN_SETTING).index):
+            setting = _MAIN_SETTING[encoding]
+            cells = {value: f"{score:.3f}" for value, score in found[encoding].items()}
+            default = scaled_defaults(encoding, train_length)[setting]
+            cells[default] = f"**{cells[default]}**"
+            rows.append([f"{encoding} `{setting}`: {title}", *(cells.get(x, "") for x in values)])
+    return _markdown(["setting", *(f"{value:g}" for value in values)], rows)
+
+
+def all_seeds():
+    """The main table's own runs, but those of copy-seeds where that has more of them."""
+    more = document("copy-seeds").runs
+    replaced = {(run.task, run.encoding) for run in more}
+    longest = max(row.length for run in more for row in run.rows)
+    runs = list(more)
+    for run in matching(document("main").runs, ["variant=plain", "train_length=64"]):
+        if run.task != "copy":
+            runs.append(run)
+        elif (run.task, run.encoding) not in replaced:
+            runs.append(run.only([row for row in run.rows if row.length <= longest]))
+    return Document(runs)
+
+
+@styled
+def draw_overview():
+    figure = score_figure(all_seeds().panels, ["exact_match"])
+    figure.savefig(PUBLISHED / "main" / "overview.png", dpi=150)
+
+
+@styled
+def draw_settings():
+    """For each task (down) and encoding (across), exact match by main setting and length."""
+    panels = document("settings").panels
+    encodings = list(dict.fromkeys(series.run.encoding for series in panels[0].series))
+    counts = [sum(s.run.encoding == name for s in panels[0].series) for name in encodings]
+    figure = Figure((10, 4.6), layout="constrained")
+    grid = figure.subplots(
+        len(panels), len(encodings), sharex="col", sharey=True, width_ratios=counts
+    )
+    for row, panel in zip(grid, panels, strict=True):
+        for axes, encoding in zip(row, encodings, strict=True):
+            own = [series for series in panel.series if series.run.encoding == encoding]
+            own.sort(key=lambda series: main_setting(series.run))
+            image = _draw_against_setting(axes, own, panel.lengths)
+        row[0].set_ylabel(f"{panel.task}: length (tokens)")
+    for top, bottom, encoding in zip(grid[0], grid[-1], encodings, strict=True):
+        top.set_title(paper_spelling(encoding))
+        bottom.set_xlabel(_MAIN_SETTING[encoding])
+    figure.colorbar(image, ax=grid, label="mean exact match", aspect=40, pad=0.01)
+    figure.supxlabel("Trained at 64 tokens. The default setting is in bold.", size=8)
+    figure.savefig(PUBLISHED / "settings" / "settings.png", dpi=150)
+
+
+def _draw_against_setting(axes, members, lengths):
+    scores = np.array([[s.means("exact_match")[length] for s in members] for length in lengths])
+    image = axes.imshow(scores, cmap="Blues", vmin=0, vmax=1, origin="lower", aspect="auto")
+    for (row, column), score in np.ndenumerate(scores):
+        colour = "white" if score > 0.6 else "black"
+        axes.text(column, row, f"{score:.2f}", ha="center", va="center", size=7, color=colour)
+    settings = [f"{main_setting(series.run):.5g}".replace("+0", "") for series in members]
+    axes.set_xticks(range(len(members)), settings, size=7)
+    axes.set_yticks(range(len(lengths)), lengths, size=8)
+    for series, tick in zip(members, axes.get_xticklabels(), strict=False):  # none in the top row
+        if series.label == series.run.encoding:
+            tick.set_fontweight("bold")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return image
+
+
 def _markdown(header, rows):
     alignment = ["---", *("---:" for _ in header[1:])]
     lines = [header, alignment, *rows]
@@ -253,7 +392,7 @@ def _markdown(header, rows):
 
 
 def filled(page):
-    known = (means, by_length, by_task, methods, seeds, working_seeds, beside_theirs)
+    known = (means, by_length, by_task, methods, seeds, working_seeds, beside_theirs, candidates)
     tables = {table.__name__: table for table in known}
     return _BLOCK.sub(
         lambda match: match[1] + tables[match[2]](*match[3].split()) + match[4],
@@ -267,5 +406,6 @@ if __name__ == "__main__":
     for folder in PUBLISHED.iterdir():
         for path, text in reports(folder.name).items():
             path.write_text(text, "utf-8")
+    draw_overview()
     for page in PAGES:
         page.write_text(filled(page), "utf-8")

@@ -4,12 +4,15 @@ from statistics import fmean
 import pytest
 
 from posx.config.identity import DATA_KEY, digest, training_settings
+from posx.encodings.defaults import scaled_defaults
 from posx.jobs.plan import plan
 from posx.store.folders import Results
 from posx.study import load_study
 from scripts.publish import (
     PAGES,
     PUBLISHED,
+    all_seeds,
+    candidate_scores,
     config_of,
     document,
     filled,
@@ -17,6 +20,7 @@ from scripts.publish import (
     reports,
     study_of,
     training_minutes,
+    validation_scores,
 )
 
 NAMES = sorted(path.name for path in PUBLISHED.iterdir())
@@ -57,7 +61,43 @@ def test_the_published_rows_are_all_that_the_committed_config_asks_for(name):
         assert examples[place] <= request.most_examples
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    ("encoding", "setting", "old"),
+    [
+        ("shaw", "clip", 32),
+        ("t5", "max_distance", 32),
+        ("fire", "threshold", 16),
+        ("cope", "positions", 16),
+    ],
+)
+def test_each_default_is_what_the_rule_of_the_search_gives(encoding, setting, old):
+    scores = candidate_scores("search", ["copy", "recall"], 64)[encoding]
+    shorter = candidate_scores("search", ["copy", "recall"], 32)[encoding]
+    by_length = validation_scores("search")
+
+    def holds_on_text(value):
+        bits = [by_length["text", 64, encoding, each] for each in (value, old)]
+        return all(ours <= theirs + 0.05 for ours, theirs in zip(*bits, strict=True))
+
+    better = [value for value in scores if scores[value] > scores[old] + 0.05]
+    better.sort(key=scores.get, reverse=True)
+    chosen = next(filter(holds_on_text, better), old)
+    assert len(scores) == 5 and scaled_defaults(encoding, 64)[setting] == chosen
+    if chosen != old:
+        at_32 = chosen if shorter[chosen] > shorter[chosen / 2] + 0.05 else chosen / 2
+        assert scaled_defaults(encoding, 32)[setting] == at_32
+        assert shorter[at_32] >= shorter[old / 2] - 0.05
+
+
+def test_the_readme_gives_the_means_of_all_the_seeds():
+    readme = " ".join(PAGES[0].read_text("utf-8").split())
+    panels = {panel.task: panel for panel in all_seeds().panels}
+    for task, label, length in (("copy", "t5", 256), ("recall", "shaw", 4096)):
+        (series,) = (series for series in panels[task].series if series.label == label)
+        assert f"{series.means('exact_match')[length]:.0%} of " in readme
+
+
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
 def test_the_figures_in_the_docs_are_those_of_the_rows(page):
     assert "<!-- published: " in page.read_text("utf-8")
     assert filled(page) == page.read_text("utf-8")

@@ -19,6 +19,12 @@ from posx.cli.app import app
 from tests.helpers import ROOT, close, weights, write_config
 
 FIRST, SECOND, THIRD = RELEASES = ("0.1.0", "0.2.0", "0.3.0")
+_LABELS_WITH_OLD_DEFAULTS = {
+    "t5": "t5(buckets=7, max_distance=14)",
+    "mix(gated_delta(layers=[0]), shaw(layers=[1]))": (
+        "mix(gated_delta(layers=[0]), shaw(layers=[1], clip=14))"
+    ),
+}
 each_release = pytest.mark.parametrize("release", RELEASES)
 
 
@@ -34,6 +40,26 @@ def copy_study(release):
     shutil.copytree(folder(release) / "study", ".", dirs_exist_ok=True)
     for path in Path().glob("*.yaml") if release == FIRST else ():
         path.write_text(f"recipe: 1\n{path.read_text()}")  # the changelog's upgrade step
+    if release == SECOND:
+        path = Path("study.yaml")
+        path.write_text(path.read_text().replace("t5", json.dumps(with_old_defaults("t5", 28))))
+
+
+def with_old_defaults(name, length):
+    """The changelog's upgrade step for a config that relied on a default which has changed."""
+    options = {
+        "shaw": {"clip": length // 2},
+        "t5": {"max_distance": length // 2, "buckets": min(32, length // 4)},
+        "cope": {"positions": length // 4},
+    }
+    return {"name": name, **options[name]} if name in options else name
+
+
+def upgraded(config):
+    if isinstance(config, str) or not isinstance(config.get("encoding"), str):
+        return config
+    length = config.get("train", {}).get("length", 64)
+    return {**config, "encoding": with_old_defaults(config["encoding"], length)}
 
 
 def states(cli, config, *flags):
@@ -78,7 +104,8 @@ def assert_trained_as(expected, row, path):
 def test_each_encoding_and_task_keeps_its_run_name(cli, release, recipe):
     copy_study(release)
     names = pinned(release, "names")
-    grid = [{key: [value] for key, value in config.items()} for config in names.values()]
+    configs = [upgraded(config) for config in names.values()]
+    grid = [{key: [value] for key, value in config.items()} for config in configs]
     assert list(states(cli, write_config({**recipe, "grid": grid}))) == list(names)
 
 
@@ -94,7 +121,7 @@ def test_a_short_run_trains_as_it_did(release, expected):
     """Each release's first case resumes from its study's half-finished checkpoint."""
     copy_study(release)
     recipe = {"recipe": 1} if release == FIRST else None
-    (row,) = posx.train(expected["config"], recipe, device="cpu").itertuples()
+    (row,) = posx.train(upgraded(expected["config"]), recipe, device="cpu").itertuples()
     assert_trained_as(expected, row, row.path)
 
 
@@ -111,6 +138,7 @@ def test_a_stored_study_opens_whole(cli, release):
     stored["settings"] = [json.dumps({"recipe": 1, **json.loads(text)}) for text in stored.settings]
     stored["settings"] = stored.settings.str.replace("/tmp/study/", "")
     stored["solved"] = stored.solved.where(stored.status != "pending")  # which has no verdict
+    stored["label"] = stored.label.replace(_LABELS_WITH_OLD_DEFAULTS)
     for source in ("results/results.csv", "results"):
         cli("report", source, "--out", "again", "--tables-only")
         again = pd.read_csv("again/results.csv")
@@ -147,7 +175,7 @@ def test_a_saved_layer_still_loads():
     saved = load_file(folder(THIRD) / "layer.safetensors")
     x = saved.pop("x")
     y = saved.pop("y")
-    layer = posx.Attention(8, 2, "shaw", 16, layer=2, kv_heads=1, gate=True)
+    layer = posx.Attention(8, 2, with_old_defaults("shaw", 16), 16, layer=2, kv_heads=1, gate=True)
     layer.load_state_dict(saved)
     close(layer(x), y)
 

@@ -1,8 +1,8 @@
-# The main table's cells at 4 layers, on 3 seeds
+# The main table's cells at 4 layers, with the control, on 3 seeds
 # yaml-language-server: $schema=../posx.schema.json
 model: {layers: 4}
 eval: {lengths: [64, 128, 256, 512]}
 grid:
   seed: [0, 1, 2]
   task: [copy, recall]
-  encoding: [sinusoidal, learned, shaw, t5, rope, alibi, nope]
+  encoding: [sinusoidal, learned, {name: shaw, clip: 32}, {name: t5, max_distance: 32, buckets: 16}, rope, alibi, nope]

@@ -4,7 +4,7 @@ x-seeds: &seeds [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
 grid:
   - seed: *seeds
     task: [copy, recall]
-    encoding: [sinusoidal, learned, shaw, t5, rope, alibi, nope]
+    encoding: [sinusoidal, learned, shaw, t5, rope, alibi]
     eval.lengths: [[64, 128, 256, 512, 1024, 2048, 4096]]
   - seed: *seeds
     task: [copy, recall]

@@ -1,4 +1,5 @@
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from posx.encodings.base import Block, Encoding
@@ -6,6 +7,9 @@ from posx.encodings.base import Block, Encoding
 
 class ALiBi(Encoding):
     """Subtracts slope[head] x distance from each score."""
+
+    class Options(Encoding.Options):
+        slope_scale: float | None = Field(None, gt=0, le=1000)  # multiplies the paper's slopes
 
     point = "score"
     relative = True
@@ -21,4 +25,5 @@ class ALiBi(Encoding):
         head = torch.arange(1, self.sizes.heads + 1, device=device)
         if power < self.sizes.heads:
             head = torch.where(head <= power, head, head - power - 0.5)
-        return 2 ** (-8 / power * head)
+        scale = getattr(self.options, "slope_scale", None)  # a subclass's `Options` may lack it
+        return 2 ** (-8 / power * head) * (scale or 1)

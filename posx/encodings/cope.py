@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from posx import limits
 from posx.encodings.base import Block, Encoding, Sizes, of_layer
+from posx.encodings.defaults import scaled_defaults
 from posx.errors import OptionError
 
 
@@ -31,7 +32,7 @@ class CoPE(Encoding):
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
-        return {"positions": options.positions or max(2, sizes.train_length // 4)}
+        return {} if options.positions else scaled_defaults("cope", sizes.train_length)
 
     @classmethod
     def check_training(cls, options: Any, sizes: Sizes) -> None:

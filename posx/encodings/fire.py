@@ -6,6 +6,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from posx.encodings.base import Block, Encoding, Sizes, of_layer
+from posx.encodings.defaults import scaled_defaults
 from posx.errors import OptionError
 
 
@@ -39,7 +40,7 @@ class FIRE(Encoding):
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
-        return {"threshold": options.threshold or sizes.train_length / 4}
+        return {} if options.threshold else scaled_defaults("fire", sizes.train_length)
 
     @classmethod
     def check_training(cls, options: Any, sizes: Sizes) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from posx import limits
 from posx.encodings.base import Block, Encoding, Sizes, of_layer
+from posx.encodings.defaults import scaled_defaults
 from posx.errors import OptionError
 
 
@@ -34,9 +35,7 @@ class Shaw(Encoding):
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
-        # At a quarter, copy mostly stalls: the value term counts off the first `clip` symbols, and
-        # no head is left to match the rest by content.
-        return {"clip": options.clip or sizes.train_length // 2}
+        return {} if options.clip else scaled_defaults("shaw", sizes.train_length)
 
     @classmethod
     def check_training(cls, options: Any, sizes: Sizes) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from posx import limits
 from posx.encodings.base import Block, Encoding, Sizes
+from posx.encodings.defaults import T5_BUCKETS, scaled_defaults
 from posx.errors import OptionError
 
 
@@ -37,8 +38,9 @@ class T5(Encoding):
 
     @classmethod
     def resolve(cls, options: Options, sizes: Sizes) -> dict[str, Any]:
-        max_distance = options.max_distance or max(sizes.train_length // 2, options.buckets or 2)
-        buckets = options.buckets or min(32, max(2, max_distance // 2))
+        default = scaled_defaults("t5", sizes.train_length)["max_distance"]
+        max_distance = options.max_distance or max(default, options.buckets or 0)
+        buckets = options.buckets or min(T5_BUCKETS, max_distance)
         if max_distance <= buckets // 2:
             raise OptionError("max_distance", f"use more than half of buckets, {buckets // 2}")
         return {"buckets": buckets, "max_distance": max_distance}

@@ -11,7 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from posx.config.identity import PLAIN, Variant
+from posx.config.identity import PLAIN, Variant, card_of, describe_options
+from posx.encodings.defaults import scaled_defaults
 from posx.errors import FileError
 from posx.store.records import FORMAT_VERSION, check_settings
 
@@ -27,7 +28,10 @@ def record(stored: Fields, where: str) -> Fields:
     _refuse_newer(stored.get("format_version"), where)
     if not isinstance(stored.get("settings"), dict):
         return stored
-    return {**stored, "settings": _settings(stored["settings"])}
+    migrated = {**stored, "settings": _settings(stored["settings"])}
+    with suppress(KeyError, TypeError, AttributeError):  # the reader says what is damaged
+        migrated["encoding_label"] = _label(stored["encoding_label"], stored["settings"])
+    return migrated
 
 
 def score(stored: Fields) -> Fields:
@@ -54,6 +58,8 @@ def row(stored: Fields, where: str) -> Fields:
         added["eval_seed"] = variant.seed
     if version == "1" and "train_seconds" in stored:  # no run stopped early
         added["steps"] = settings["train"].get("steps")
+    if "label" in stored and not settings.get("label"):
+        stored = {**stored, "label": _label(stored["label"], settings)}
     return {**added, **stored, "settings": json.dumps(settings)}
 
 
@@ -71,6 +77,28 @@ def tensors(values: Fields, notes: Fields) -> tuple[Fields, Fields]:
 def _settings(stored: Fields) -> Fields:
     """Format 1 named no recipe, since there was only one."""
     return {"recipe": 1, **stored}
+
+
+def _label(label: str, settings: Fields) -> str:
+    """A label leaves out the defaults of its day. Those that have changed since must be shown."""
+    encoding = settings["encoding"]
+    start = 0
+    for part in encoding.get("parts") or [encoding]:
+        defaults = scaled_defaults(part["name"], settings["train"]["length"])
+        found = re.compile(rf"\b{re.escape(part['name'])}\b(?:\((.*?)\))?").search(label, start)
+        if not defaults or not found:
+            continue
+        shown = found[1] or ""
+        missing = {
+            key: part[key]
+            for key, default in defaults.items()
+            if part.get(key, default) != default and f"{key}=" not in shown
+        }
+        options = ", ".join(filter(None, [shown, describe_options(missing)]))
+        whole = f"{part['name']}({options})" if options else part["name"]
+        label = label[: found.start()] + whole + label[found.end() :]
+        start = found.start() + len(whole)
+    return label
 
 
 def _refuse_newer(version: object, where: str) -> None:
@@ -166,6 +194,16 @@ def _had_odd_text(stored: StoredScore) -> bool:
     return _is_of_text(stored) and not is_plain
 
 
+def _ended_on_too_few(stored: StoredScore) -> bool:
+    """`eval.examples: auto` gave up after 16 to 63 examples, on a model that beat a guess."""
+    if stored.settings["eval"]["examples"] != "auto" or card_of(stored.settings):
+        return False
+    first_round = max(16, 2**15 // stored.length)
+    ended = stored.examples == first_round < 64 and stored.exact_match == 0
+    beats_a_guess = (stored.token_accuracy or 0) > (stored.chance or 0) + 0.1
+    return ended and beats_a_guess
+
+
 CORRECTIONS = [
     Correction(
         2,
@@ -187,6 +225,9 @@ CORRECTIONS = [
         3, "the test repeated training text, or may not have been the text meant", _had_odd_text
     ),
     Correction(3, "a few examples may repeat training text", _is_of_text, unproven=True),
+    Correction(
+        3, "the test ended on too few examples to show that none is right", _ended_on_too_few
+    ),
 ]
 
 

@@ -80,6 +80,11 @@ def test_yarn_scales_logits_once_and_ramps_frequencies():
     close(ratios, [1, 0.75, 0.5, 0.25, 0.25, 0.25, 0.25, 0.25])
 
 
+def test_alibi_scales_its_slopes():
+    slopes = encoding_of({"name": "alibi", "slope_scale": 4}).slopes(torch.device("cpu"))
+    close(slopes, [4 / 16, 4 / 256])
+
+
 def test_alibi_slopes_where_heads_is_no_power_of_two():
     slopes = encoding_of("alibi", width=12, heads=6).slopes(torch.device("cpu"))
     close(slopes, [1 / 4, 1 / 16, 1 / 64, 1 / 256, 1 / 2, 1 / 8])

@@ -171,7 +171,7 @@ def test_a_finished_sweep_starts_no_worker(cli, swept, monkeypatch):
 
 
 def test_a_dry_run_writes_nothing(cli):
-    assert "42 runs: 42 pending" in cli("sweep", "--dry-run").out
+    assert "36 runs: 36 pending" in cli("sweep", "--dry-run").out
     assert snapshot() == {}
 
 

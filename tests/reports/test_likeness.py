@@ -21,7 +21,8 @@ from tests.reports.made_up import (
 def test_a_baseline_is_paired_on_the_same_test():
     stored = pd.read_csv(DATA / "baseline-switch.csv").query("variant == 'end_token'")
     means = stored.groupby("encoding").exact_match.mean()
-    found = cells(DATA / "baseline-switch.csv", length=6, baseline="rope").loc["t5 + end_token"]
+    table = cells(DATA / "baseline-switch.csv", length=6, baseline="rope")
+    found = table.loc["t5(buckets=2) + end_token"]
     assert found.baseline == "rope + end_token"
     assert found.difference_mean == means["t5"] - means["rope"] == 0
 
@@ -125,8 +126,8 @@ def test_the_set_up_gives_what_differs_between_tables(cli, add_run):
     lines = dict(line[2:].split(": ", 1) for line in set_up)
     assert "train.steps=800" in lines["copy, trained at 64"]
     assert "train.steps=400" in lines["recall, trained at 32"]
-    assert "encoding.clip=32" in lines["copy, trained at 64"]
-    assert "encoding.clip=16" in lines["recall, trained at 32"]
+    assert "encoding.clip=12" in lines["copy, trained at 64"]
+    assert "encoding.clip=6" in lines["recall, trained at 32"]
 
 
 def test_config_says_how_much_is_missing(cli):

@@ -1,15 +1,17 @@
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 import posx
-from posx.config.identity import ScoreRequest
+from posx.config.identity import PLAIN, ScoreRequest
 from posx.encodings.fire import FIRE
 from posx.model.attention import fast_paths
 from posx.model.build import new_model
+from posx.store.migrate import StoredScore, missed_corrections, score_revision
 from posx.study import load_study
 from posx.training import scoring
 from posx.training.cost import example_operations
@@ -220,6 +222,24 @@ def test_auto_ends_early_only_past_a_length_at_which_nothing_is_right():
         for length in (2048, 4096)
     ]
     assert [(one.examples, one.exact_match) for one in found] == [(128, 0), (16, 0)]
+
+
+@pytest.mark.parametrize(
+    ("length", "examples", "accuracy", "outdated"),
+    [
+        (2048, 16, 0.5, True),
+        (2048, 16, 0.02, False),
+        (2048, 128, 0.5, False),
+        (512, 64, 0.9, False),
+    ],
+)
+def test_stored_scores_that_ended_on_too_few_examples_are_outdated(
+    length, examples, accuracy, outdated
+):
+    (config,) = load_study({}).cells
+    stored = StoredScore(2, config.to_dict(), PLAIN, length, examples, accuracy, 0, 1 / 64)
+    assert bool(missed_corrections(stored)) == outdated
+    assert not missed_corrections(replace(stored, revision=score_revision()))
 
 
 def test_coupled_is_costed_as_linear_only_with_its_band():
