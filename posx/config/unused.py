@@ -14,7 +14,7 @@ from posx.options import parse_number
 
 
 def _has_no_growth(config: Config) -> bool:
-    return config.train.growth_share * config.train.steps <= 1
+    return not config.train.growth_share
 
 
 def _ignores_start_length(config: Config) -> bool:

@@ -21,12 +21,18 @@ class Leak(posx.{base}):
 def test_an_encoding_that_sees_the_future_never_trains(cli, command, encoding):
     Path("leak.py").write_text(LEAK.format(base="Encoding"))
     reply = cli(command, "--config", write_config(tiny(encoding=encoding)), expect=2)
-    assert "leak.py sees the future" in reply.err and not Path("results").exists()
+    assert (
+        "leak.py would give wrong scores: it sees the future" in reply.err
+        and not Path("results").exists()
+    )
 
 
 def test_a_method_that_sees_the_future_never_scores(cli):
     Path("leak.py").write_text(LEAK.format(base="RoPE"))
     posx.train(tiny())
     before = snapshot("results")
-    assert "leak.py sees the future" in cli("eval", "--extend", "./leak.py", expect=2).err
+    assert (
+        "leak.py would give wrong scores: it sees the future"
+        in cli("eval", "--extend", "./leak.py", expect=2).err
+    )
     assert snapshot("results") == before

@@ -31,14 +31,14 @@ def as_if_on_cuda(monkeypatch):
     """Call it to switch over. It returns the list of the masks that the kernel then gets."""
     attention, masks = F.scaled_dot_product_attention, []
 
-    def kernel(q, k, v, attn_mask=None, is_causal=False, scale=None):
+    def kernel(q, k, v, attn_mask=None, is_causal=False, **others):
         assert not torch.backends.cuda.cudnn_sdp_enabled()
         assert q.ndim == 4 and q.shape[-1] % 8 == 0
         assert not is_causal or q.shape[2] == k.shape[2]
         if attn_mask is not None:
             assert attn_mask.ndim == 4 and attn_mask.dtype == q.dtype and attn_mask.is_contiguous()
         masks.append(attn_mask)
-        return attention(q, k, v, attn_mask=attn_mask, is_causal=is_causal, scale=scale)
+        return attention(q, k, v, attn_mask=attn_mask, is_causal=is_causal, **others)
 
     def switch():
         monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)

@@ -147,8 +147,11 @@ def test_any_use_of_a_cache_gives_what_full_passes_give(spec, seed):
     draw = random.Random(f"{spec}{seed}")
     torch.manual_seed(draw.randrange(2**31))
     layer = shaken(posx.Attention(32, 4, spec, 512, kv_heads=2, separators=[1], canon=seed == 1))
+    # This one takes sines of long sums, which float32 rounds differently in each order.
+    dtype = torch.float64 if spec == "./unaware.py" else torch.float32
+    layer = layer.to(dtype)
     cache = posx.Cache()
-    history = {"x": torch.zeros(3, 0, 32), "mask": torch.zeros(3, 0, dtype=torch.bool)}
+    history = {"x": torch.zeros(3, 0, 32, dtype=dtype), "mask": torch.zeros(3, 0, dtype=torch.bool)}
     history["tokens"] = torch.zeros(3, 0, dtype=torch.long)
     if seed % 2:
         history["positions"] = history["tokens"]
@@ -179,7 +182,7 @@ def test_any_use_of_a_cache_gives_what_full_passes_give(spec, seed):
             mask = mask[:, 1:]  # a view, as a caller's slice is
             x[~mask] = torch.nan
             ids = torch.randint(400, (batch, count)).masked_fill(~mask, -7)
-            new = {"x": x, "mask": mask, "tokens": tokens, "positions": ids}
+            new = {"x": x.to(dtype), "mask": mask, "tokens": tokens, "positions": ids}
             found = layer(**{name: new[name] for name in history}, cache=cache)
             history = {name: torch.cat([history[name], new[name]], 1) for name in history}
             others = {name: history[name] for name in history.keys() - {"x", "mask"}}

@@ -110,7 +110,7 @@ def test_logit_noise_has_its_deviation_and_only_in_training(spec, deviation):
 def test_logit_noise_follows_the_seed_across_a_stop_and_never_reaches_a_score(cli, monkeypatch):
     train = ("train", "--config", write_config(tiny(encoding=NOISY)))
     cli(*train, "--out", "whole")
-    cli(*train, "--out", "quiet", "--set", "encoding.logit_noise=null")
+    cli(*train, "--out", "quiet", "--set", "encoding={name: nope}")
     with monkeypatch.context() as patch:
         interrupt_at(patch, 3)
         cli(*train, expect=130)
