@@ -43,7 +43,6 @@ PAGES = [
 _BLOCK = re.compile(r"(<!-- published: (\w+) ([\w =.,-]+) -->\n).*?(<!-- end -->)", re.S)
 # Exact match by string length, from the logs committed in lacoco-lab/length_generalization.
 _THEIR_UNIQUE_COPY = {(51, 100): 0.999, (101, 150): 0.987}
-_METHODS = ["plain", "linear", "ntk", "yarn", "rerope", "window"]
 
 _MAIN_SETTING = {
     "sinusoidal": "base",
@@ -201,30 +200,42 @@ def by_task(name, *choices):
     return _markdown(["task", "trained at", *labels], rows)
 
 
-def method_scores(name, task, score, times):
-    """For each model, [seeds, methods] at this multiple of its training length."""
-    found = defaultdict(lambda: defaultdict(dict))
-    for row in document(name).rows:
-        if row.task == task and row.length == times * row.train_length:
-            found[row.label][row.seed][row.variant] = getattr(row, score)
-    return {
-        label: np.array([[own[method] for method in _METHODS] for own in seeds.values()])
-        for label, seeds in found.items()
-    }
+def method_scores(name, task, score):
+    """By model and multiple of its training length: each method's scores, one for each seed."""
+    found = defaultdict(lambda: defaultdict(list))
+    for row in sorted(document(name).rows, key=lambda row: (row.length, row.seed)):
+        if row.task == task:
+            times = row.length // row.train_length
+            found[row.label, times][row.variant].append(getattr(row, score))
+    return found
 
 
-def methods(task, score):
-    """The tiny model and the real ones under each method, and how alike they rank them."""
+def methods(model):
+    """A pretrained model's needles and text under each method, beside the tiny model's recall."""
+    needles = method_scores("pretrained", "needle", "exact_match")
+    text = method_scores("pretrained", "text", "bits_per_byte")
+    tiny = method_scores("tiny-methods", "recall", "exact_match")
+    multiples = [times for label, times in needles if label == model]
+    columns = {f"needles, {times}x": needles[model, times] for times in multiples}
+    columns |= {f"bits, {times}x": text[model, times] for times in multiples}
+    columns |= {f"tiny recall, {times}x": tiny["rope", times] for times in multiples[1:]}
+    rows = [
+        [method, *(f"{fmean(column[method]):.3f}" for column in columns.values())]
+        for method in sorted(needles[model, 1], key=lambda method: (method != "plain", method))
+    ]
+    return _markdown([model, *columns], rows)
+
+
+def ranking(*models):
+    """How alike the tiny model's recall and each pretrained model's needles rank the methods."""
+    tiny = method_scores("tiny-methods", "recall", "exact_match")
     rows = []
-    for times in (2, 4):
-        (tiny,) = method_scores("tiny-methods", task, score, times).values()
-        for name in ("tiny-methods", "pretrained"):
-            trained = method_scores(name, task, score, 1)
-            for label, scores in method_scores(name, task, score, times).items():
-                shown = [trained[label][:, 0].mean(), *scores.mean(0)]
-                alike = _agreement(tiny, scores[0]) if name == "pretrained" else [""] * 3
-                rows.append([f"{label} at {times}x", *(f"{x:.3f}" for x in shown), *alike])
-    return _markdown(["model", "plain at 1x", *_METHODS, "Spearman", "p", "over seeds"], rows)
+    for (model, times), found in method_scores("pretrained", "needle", "exact_match").items():
+        if model in models and times > 1:
+            own = np.array([tiny["rope", times][method] for method in found]).T
+            shares = [fmean(scores) for scores in found.values()]
+            rows.append([f"{model} at {times}x", *_agreement(own, shares)])
+    return _markdown(["needles of", "Spearman", "p", "over tiny seeds"], rows)
 
 
 def _agreement(tiny, real):
@@ -392,7 +403,17 @@ def _markdown(header, rows):
 
 
 def filled(page):
-    known = (means, by_length, by_task, methods, seeds, working_seeds, beside_theirs, candidates)
+    known = (
+        means,
+        by_length,
+        by_task,
+        methods,
+        ranking,
+        seeds,
+        working_seeds,
+        beside_theirs,
+        candidates,
+    )
     tables = {table.__name__: table for table in known}
     return _BLOCK.sub(
         lambda match: match[1] + tables[match[2]](*match[3].split()) + match[4],

@@ -134,7 +134,7 @@ def _best(rows: list[Row], longest: int, target: str) -> str:
     for name in ranked:
         score = getattr(at_longest[name], metric.key)
         lost = cost(name)
-        spelled = "not scored" if lost is None else f"{lost:.3f}"
+        spelled = "not scored" if lost is None else f"{lost:.3f}".replace("-0.000", "0.000")
         form = "no" if name and _why_not(name, target) else "yes"
         log.info(line, name or "plain", f"{score:.3f}", spelled, form)
     possible = [name for name in ranked if name and not _why_not(name, target)]

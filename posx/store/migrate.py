@@ -228,6 +228,12 @@ CORRECTIONS = [
     Correction(
         3, "the test ended on too few examples to show that none is right", _ended_on_too_few
     ),
+    # A stored run says too little of its tokenizer and config to spare the scores that were right.
+    Correction(
+        3,
+        "the pretrained model may not have had its tokenizer's input, or its config's RoPE",
+        lambda stored: stored.encoding["name"] == "pretrained",
+    ),
 ]
 
 

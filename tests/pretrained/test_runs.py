@@ -210,6 +210,14 @@ def test_a_length_that_the_user_gives_is_called_the_training_length(saved, cli):
     assert "pretrained at 64" in cli("report", "--tables-only").out
 
 
+def test_scores_from_before_the_input_was_mended_are_outdated(saved):
+    run = Path(posx.train(config(saved()), device="cpu").path[0])
+    (path,) = run.glob("scores/*.json")
+    path.write_text(json.dumps({**json.loads(path.read_text()), "revision": 2}))
+    posx.report(figures=False)
+    assert "its tokenizer's input" in Path("results/results.csv").read_text()
+
+
 def test_a_model_that_will_not_fit_is_refused(saved, cli, monkeypatch):
     write_config(config(saved()))
     monkeypatch.setattr(devices, "usable_memory", lambda device: 500_000_000)
