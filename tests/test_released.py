@@ -104,6 +104,7 @@ def assert_trained_as(expected, row, path):
 def test_each_encoding_and_task_keeps_its_run_name(cli, release, recipe):
     copy_study(release)
     names = pinned(release, "names")
+    names.pop("rope-copy-s0-0f5d857dc528", None)  # an idle random_offset, which is now refused
     configs = [upgraded(config) for config in names.values()]
     grid = [{key: [value] for key, value in config.items()} for config in configs]
     assert list(states(cli, write_config({**recipe, "grid": grid}))) == list(names)

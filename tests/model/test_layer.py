@@ -644,3 +644,21 @@ def test_the_docs_layers_share_an_encoding():
     layer, x = names["layers"][1], torch.randn(1, 9, 64)
     extended, layer.encoding = layer(x), names["rope"]
     assert not torch.allclose(extended, layer(x))
+
+
+def test_a_t5_table_never_loads_under_other_buckets():
+    def layer(**options):
+        return posx.Attention(32, 4, {"name": "t5", **options}, 512)
+
+    trained = layer(max_distance=256, buckets=32)
+    assert trained.encoding.table.shape == layer().encoding.table.shape
+    recorded = trained.state_dict()
+    unrecorded = {key: value for key, value in recorded.items() if key != "max_distances"}
+    x = torch.randn(1, 300, 32)
+    for state in (recorded, unrecorded):
+        with pytest.raises(posx.PosxError, match="max_distance"):
+            layer().load_state_dict(state)
+        again = layer(max_distance=256, buckets=32)
+        again.load_state_dict(state)
+        close(again(x), trained(x))
+    layer().load_state_dict(layer().state_dict())

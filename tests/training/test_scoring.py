@@ -146,7 +146,7 @@ def test_learned_extensions_end_on_the_last_row_that_was_trained(task, last):
 
 def test_released_scores_that_were_wrong_are_scored_again_and_no_others():
     shutil.copytree(ROOT / "tests" / "data" / "release-0.1.0" / "study", ".", dirs_exist_ok=True)
-    states = posx.sweep("study.yaml", dry_run=True)
+    states = posx.sweep("study.yaml", {"recipe": 1}, dry_run=True)
     stale = states.query("state != 'done'").run.str.rsplit("-", n=2).str[0]
     assert list(stale) == ["learned-copy", "alibi-flipflop", "alibi-copy"]
     rows = posx.evaluate("alibi-copy").set_index("length")

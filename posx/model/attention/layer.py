@@ -14,7 +14,12 @@ from posx.encodings.plan import LayerPlan, attends, layer_plans, refuse_ignored
 from posx.encodings.positions import require_none_drawn
 from posx.errors import InputError
 from posx.model.attention.cache import Cache, NewTokens, Step
-from posx.model.attention.own_tables import OtherLayers, freeze_unused
+from posx.model.attention.own_tables import (
+    OtherLayers,
+    bucket_ranges,
+    freeze_unused,
+    require_same_ranges,
+)
 from posx.model.attention.steps import attend_heads, before_sublayer, embedded, require, tail
 
 _CANON_TAPS = 4
@@ -107,6 +112,8 @@ class Attention(Heads):
     dropout: float
     embed_input: bool
 
+    max_distances: Tensor | None
+
     def __init__(
         self,
         width: int,
@@ -147,6 +154,7 @@ class Attention(Heads):
             self.head_width = head_width or width // heads
             self.encoding = self._own_encoding(encoding, train_length, separators)
             self._other_layers = OtherLayers.removed_from(self.encoding, layer)
+        self.register_buffer("max_distances", bucket_ranges(self.encoding))
         plans = layer_plans(self.encoding)
         refuse_ignored(plans, sink)
         if dropout and not attends(plans):
@@ -195,6 +203,10 @@ class Attention(Heads):
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
         if self._other_layers is not None:
             self._other_layers.remove_from_state(state, f"{prefix}encoding.", self.encoding)
+        if self.max_distances is not None and f"{prefix}key.weight" in state:
+            key = f"{prefix}max_distances"
+            require_same_ranges(state.get(key), self.encoding)
+            state[key] = self.max_distances
         super()._load_from_state_dict(state, prefix, *others)
 
     def forward(

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from posx.encodings.base import Encoding, in_layer
+from posx.encodings.defaults import scaled_defaults
 from posx.encodings.mix import Mix
 from posx.encodings.plan import layer_plans
+from posx.encodings.t5 import T5
+from posx.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,30 @@ class OtherLayers:
         for key in self.cut & own.keys():
             if prefix + key in state and len(state[prefix + key]) > len(own[key]) == 1:
                 state[prefix + key] = state[prefix + key][self.layer, None]
+
+
+def bucket_ranges(encoding: Encoding) -> Tensor | None:
+    """Each T5 table's `max_distance`, which a layer saves since the table's shape doesn't tell."""
+    ranges = [part.options.max_distance for part in _t5_parts(encoding)]
+    return torch.tensor(ranges) if ranges else None
+
+
+def require_same_ranges(saved: Tensor | None, encoding: Encoding) -> None:
+    """A state with no record of them fits only a range that the user gave."""
+    for index, part in enumerate(_t5_parts(encoding)):
+        own = part.options.max_distance
+        length = part.sizes.train_length
+        if saved is None and own == scaled_defaults("t5", length)["max_distance"]:
+            raise InputError(
+                "this state does not say what T5's max_distance was, and its default has changed; "
+                "build the layer with the max_distance and buckets that it was trained with"
+            )
+        if saved is not None and saved.tolist()[index : index + 1] != [own]:
+            raise InputError(f"this state has T5's max_distance at {saved.tolist()}, not {own}")
+
+
+def _t5_parts(encoding: Encoding) -> list[T5]:
+    return [part for part in encoding.modules() if isinstance(part, T5) and part.table is not None]
 
 
 def freeze_unused(encoding: Encoding, layer: int) -> None:
