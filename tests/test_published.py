@@ -3,7 +3,7 @@ from statistics import fmean
 
 import pytest
 
-from posx.config.identity import DATA_KEY, digest, training_settings
+from posx.config.identity import DATA_KEY, short_hash, training_settings
 from posx.encodings.defaults import scaled_defaults
 from posx.jobs.plan import plan
 from posx.store.folders import Results
@@ -28,7 +28,7 @@ NAMES = sorted(path.name for path in PUBLISHED.iterdir())
 
 def trained_as(settings, code):
     """All that a run's name holds but its corpus, since Python's own library varies."""
-    return digest(training_settings(settings, {**code, DATA_KEY: None}))
+    return short_hash(training_settings(settings, {**code, DATA_KEY: None}))
 
 
 @pytest.mark.parametrize("name", NAMES)

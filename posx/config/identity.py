@@ -11,7 +11,7 @@ DATA_KEY = "task.data"  # in a run's `code`: the fingerprint of any data that it
 def canonical(value: Any) -> Any:
     """Equal values become the same (10000.0 is 10000), and keys that are null or false drop out.
 
-    So a key added in a later release changes no digest, provided that null or false means
+    So a key added in a later release changes no hash, provided that null or false means
     "as before".
     """
     if isinstance(value, dict):
@@ -22,7 +22,7 @@ def canonical(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def digest(value: Any) -> str:
+def short_hash(value: Any) -> str:
     text = json.dumps(canonical(value), sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
@@ -141,9 +141,9 @@ class ScoreRequest:
 
     @property
     def key(self) -> str:
-        # As a list, since an option that is switched off would drop out of a mapping's digest.
+        # As a list, since an option that is switched off would drop out of a mapping's hash.
         task = self.task and sorted(self.task.items())
-        return f"{self.length}-{digest({**vars(self), 'task': task})}"
+        return f"{self.length}-{short_hash({**vars(self), 'task': task})}"
 
     @property
     def most_examples(self) -> int:

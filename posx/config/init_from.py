@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from posx.config.components import Component
-from posx.config.identity import across_seeds, digest, is_named, spell
+from posx.config.identity import across_seeds, is_named, short_hash, spell
 from posx.config.run_config import Config
 from posx.config.sections import Parent
 from posx.config.settings import Settings
@@ -52,7 +52,7 @@ def with_parent(child: Settings, parent: Config) -> Settings:
     summary = Parent(
         run=parent.name,
         encoding=parent.encoding.label,
-        family=digest(across_seeds(parent.to_dict(), parent.code)),
+        family=short_hash(across_seeds(parent.to_dict(), parent.code)),
         seed=parent.seed,
         length=parent.longest_trained,
         steps=parent.train.steps + (parent.parent.steps if parent.parent else 0),

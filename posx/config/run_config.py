@@ -13,7 +13,7 @@ from posx.config.identity import (
     Examples,
     ScoreRequest,
     describe_options,
-    digest,
+    short_hash,
     training_settings,
 )
 from posx.config.methods import method_named
@@ -101,7 +101,7 @@ class Config:
     def name(self) -> str:
         readable = f"{self.encoding.name[:32]}-{self.task.name[:32]}-s{self.seed}"
         safe = re.sub(r"[^A-Za-z0-9_-]", "_", readable).lstrip("-")
-        return f"{safe}-{digest(training_settings(self.to_dict(), self.code))}"
+        return f"{safe}-{short_hash(training_settings(self.to_dict(), self.code))}"
 
     @property
     def parent(self) -> Parent | None:

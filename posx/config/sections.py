@@ -50,7 +50,7 @@ class Parent(Options):
 
     run: str
     encoding: str  # its label
-    family: str  # a digest of its settings but the seed
+    family: str  # a hash of its settings but the seed
     seed: int
     length: int  # the longest that it or any ancestor trained on
     steps: int  # its own and its ancestors'

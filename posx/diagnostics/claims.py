@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import posx
-from posx.config.identity import ScoreRequest, digest
+from posx.config.identity import ScoreRequest, short_hash
 from posx.config.plugins import Plugin, Unsound, describe_error, has_marker, write_marker
 from posx.config.run_config import Config
 from posx.diagnostics import CheckFailed
@@ -106,7 +106,7 @@ def _key(config: Config, method: str | None, plugins: list[Plugin]) -> str:
     # As text, since the hash of a mapping leaves out what is null or false.
     model = repr([settings["encoding"], settings["task"], settings["model"], config.sizes])
     versions = [posx.__version__, torch.__version__, config.code]
-    return digest([versions, code, model, lengths, train.extend, method])
+    return short_hash([versions, code, model, lengths, train.extend, method])
 
 
 @torch.inference_mode(False)

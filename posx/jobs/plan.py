@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from posx.config.identity import ScoreRequest, across_seeds, digest
+from posx.config.identity import ScoreRequest, across_seeds, short_hash
 from posx.config.plugins import Plugin
 from posx.config.resolve import restore
 from posx.config.run_config import Config
@@ -124,4 +124,4 @@ def _shared_settings(job: Job) -> str:
     train = {**settings["train"], "lr": None, "weight_decay": None}
     # Runs of a stack need the same length at each step.
     seed = None if job.config.train.shared_lengths else job.config.seed
-    return digest({**settings, "train": train, "seed": seed})
+    return short_hash({**settings, "train": train, "seed": seed})

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from posx.config.identity import digest
+from posx.config.identity import short_hash
 from posx.config.sections import SlurmSettings, minutes_in
 from posx.errors import PosxError, counted, warn
 from posx.jobs import plan, sbatch
@@ -201,7 +201,7 @@ def _file_lag(folder: Path) -> float:
 
 
 def _job_name(results: Results) -> str:
-    return f"posx-{digest(str(results.path.resolve()))}"
+    return f"posx-{short_hash(str(results.path.resolve()))}"
 
 
 def _job_ids_path(results: Results) -> Path:

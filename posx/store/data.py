@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from posx.config.identity import digest
+from posx.config.identity import short_hash
 from posx.config.run_config import DATA_TAG, Config
 from posx.config.validation import under
 from posx.errors import FileError, InputError, OptionError
@@ -80,7 +80,7 @@ def check_unchanged(config: Config, length: int, overrides: dict[str, Any] | Non
 
 
 def _tag(fingerprint: str) -> str:
-    return f"@{digest(fingerprint)[:8]}"
+    return f"@{short_hash(fingerprint)[:8]}"
 
 
 @contextmanager

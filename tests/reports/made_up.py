@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 
 import posx
-from posx.config.identity import PLAIN, digest
+from posx.config.identity import PLAIN, short_hash
 from posx.errors import PosxWarning
 from posx.reports.document import Document
 from posx.reports.render import terminal
@@ -98,13 +98,13 @@ def fine_tuned(rows, parents, length, extend=None):
         parent = by_seed[row.seed]
         stored = {"run": parent.run, "encoding": parent.encoding, "seed": parent.seed}
         stored |= {
-            "family": digest(training_of(parent)),
+            "family": short_hash(training_of(parent)),
             "length": parent.train_length,
             "steps": 4500,
         }
         train = {**json.loads(row.settings)["train"], "length": length, "extend": extend}
         columns = {
-            "run": f"{row.run}-{digest([parent.run, length, extend])}",
+            "run": f"{row.run}-{short_hash([parent.run, length, extend])}",
             "train_length": length,
         }
         children.append(edited(row, {"train": {**train, "init_from": stored}}, **columns))

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import posx
-from posx.config.identity import digest, training_settings
+from posx.config.identity import short_hash, training_settings
 from posx.encodings import ENCODINGS
 from posx.store import migrate, tensors
 from posx.tasks import TASKS
@@ -33,7 +33,7 @@ def test_a_change_to_training_alone_leaves_old_runs_scorable():
     shutil.rmtree(run / "scores")
     record = json.loads((run / "run.json").read_text())
     record["code"]["training"] = 0
-    name = f"rope-copy-s0-{digest(training_settings(record['settings'], record['code']))}"
+    name = f"rope-copy-s0-{short_hash(training_settings(record['settings'], record['code']))}"
     values, _ = tensors.read(run / "weights.safetensors", run.name)
     record["trained"]["weights"] = tensors.write(run / "weights.safetensors", name, values, {})
     (run / "run.json").write_text(json.dumps({**record, "name": name}))
