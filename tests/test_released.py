@@ -148,6 +148,7 @@ def test_a_stored_study_opens_whole(cli, release):
         shutil.rmtree("again")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "rows"), [(FIRST, 18), (SECOND, 28), (THIRD, 18)])
 def test_a_stored_study_trains_nothing_again_and_scores_alike(release, rows):
     copy_study(release)

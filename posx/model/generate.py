@@ -55,7 +55,8 @@ def decode_greedily(
     device = next(model.parameters()).device
     cache = Cache()
     own_cache = None  # of a pretrained model
-    new = first = torch.tensor([prompt], device=device)
+    first = torch.tensor([prompt], device=device)
+    new = first
     steps: list[tuple[Tensor, Tensor]] = []
     seen = 0
     for _ in range(count):

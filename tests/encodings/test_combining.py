@@ -241,6 +241,7 @@ def test_the_docs_test_time_method_gives_a_row_of_its_own_with_no_training(cli, 
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_method_for_any_encoding_builds_on_the_trained_hooks_in_workers_too():
     class Steeper(posx.Encoding):
         def score(self, block):

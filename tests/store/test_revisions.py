@@ -53,6 +53,7 @@ def test_a_corrected_score_replaces_a_stale_one_and_no_other(monkeypatch):
     assert len(list(run.glob("scores/*"))) == 4
 
 
+@pytest.mark.slow
 def test_a_study_of_format_2_opens_whole_and_scores_alike():
     shutil.copytree(ROOT / "tests" / "data" / "format-2", "results")
     stored = pd.read_csv("results/results.csv")
