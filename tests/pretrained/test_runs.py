@@ -71,6 +71,7 @@ def test_the_preset_on_pythia_agrees_with_transformers_and_yarn_mends_it():
     table = posx.sweep("pretrained.yaml", {**changes, "eval.extend": "yarn"}, device="cpu")
     bits = table.set_index(["variant", "length"]).bits_per_byte
     task = Text(Text.Options(path="corpus.txt", scored=512))
+    task.trained_on = []  # as for any pretrained model
     theirs = bits_by_transformers("EleutherAI/pythia-70m", task, 2048, 1)
     assert bits["plain", 2048] == pytest.approx(theirs, rel=1e-3)
     assert bits["yarn", 2048] == pytest.approx(theirs, rel=1e-2)
