@@ -61,6 +61,11 @@ def test_the_published_rows_are_all_that_the_committed_config_asks_for(name):
         assert examples[place] <= request.most_examples
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_no_published_score_is_outdated(name):
+    assert not any(row.corrections for row in document(name).rows)
+
+
 @pytest.mark.parametrize(
     ("encoding", "setting", "old"),
     [

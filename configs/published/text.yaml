@@ -4,4 +4,4 @@ task: text
 eval: {lengths: [64, 128, 256, 512, 1024]}
 grid:
   seed: [0, 1, 2]
-  encoding: [sinusoidal, learned, {name: shaw, clip: 32}, {name: t5, max_distance: 32, buckets: 16}, rope, alibi, nope, {name: rope, window: 8, layers: [0]}]
+  encoding: [sinusoidal, learned, shaw, t5, rope, alibi, nope, {name: rope, window: 8, layers: [0]}]
