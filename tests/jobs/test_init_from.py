@@ -163,6 +163,10 @@ def test_a_child_is_outdated_and_trained_again_once_its_parent_has_other_weights
     monkeypatch.setattr("posx.training.trainer.learning_rate", lambda *_: 0.5)
     posx.train(configs[0], force=True)
     assert states() == ["done", "outdated", "outdated"]
+    posx.report(figures=False)
+    rows = json.loads(Path("results/results.json").read_text())
+    assert {row["run"] for row in rows if row["status"] == "ok"} == {names[0]}
+    assert "outdated" in Path("results/report.md").read_text()
     with pytest.raises(posx.PosxError, match="is outdated"):
         posx.train(configs[2])
     posx.sweep({"grid": configs}, workers=1)
