@@ -428,5 +428,6 @@ if __name__ == "__main__":
         for path, text in reports(folder.name).items():
             path.write_text(text, "utf-8")
     draw_overview()
+    draw_settings()
     for page in PAGES:
         page.write_text(filled(page), "utf-8")
