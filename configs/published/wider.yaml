@@ -1,9 +1,7 @@
 # The other encodings on copy and recall, and the six on the other tasks, on 3 seeds
 # yaml-language-server: $schema=../posx.schema.json
 x-seeds: &seeds [0, 1, 2]
-# Shaw and T5 as 0.3.0 set them, at training lengths of 32 and 16
-x-six: &six [sinusoidal, learned, {name: shaw, clip: 16}, {name: t5, max_distance: 16, buckets: 8}, rope, alibi]
-x-six-16: &six-16 [sinusoidal, learned, {name: shaw, clip: 8}, {name: t5, max_distance: 8, buckets: 4}, rope, alibi]
+x-six: &six [sinusoidal, learned, shaw, t5, rope, alibi]
 x-recent: &recent [coupled, rope_2d, gated_delta, {name: gated_delta, layers: [0]}]
 x-repetitive: &repetitive {name: copy, repetitive: true}
 eval: {lengths: [64, 128, 256, 512]}
@@ -21,7 +19,7 @@ grid:
       - conv
       - kerple
       - stick_breaking
-      - {name: cope, positions: 16}
+      - cope
       - pope
       - path
       - {name: rope, fraction: 0.5}
@@ -40,7 +38,7 @@ grid:
     model.canon: true
   - seed: *seeds
     task: [*repetitive]
-    encoding: [{name: t5, max_distance: 32, buckets: 16}, conv]
+    encoding: [t5, conv]
   # The other tasks need 4 layers, and some need easier options than their defaults.
   - seed: *seeds
     task: [flipflop, {name: zoology, vocab: 256}]
@@ -51,14 +49,15 @@ grid:
   # Keys of several tokens need larger batches and a lower rate.
   - seed: *seeds
     task: [mqar, {name: mqmtar, queries: 1}]
-    encoding: *six
+    # Shaw and T5 with the defaults of 0.3.0
+    encoding: [sinusoidal, learned, {name: shaw, clip: 16}, {name: t5, max_distance: 16, buckets: 8}, rope, alibi]
     model.layers: 4
     train: {length: 32, steps: 2000, batch_size: 48, lr: 0.01}
     eval.lengths: [[32, 64, 128, 256]]
   - &algorithmic
     seed: *seeds
     task: [reverse, {name: sort, vocab: 10}, addition, parity]
-    encoding: *six-16
+    encoding: *six
     model.layers: 4
     train.length: 16
     eval.lengths: [[16, 32, 64, 128]]
