@@ -1,8 +1,8 @@
 # sweep.yaml under the first recipe, with the control
 # yaml-language-server: $schema=../posx.schema.json
 recipe: 1
-eval: {lengths: [64, 128, 256, 512, 1024, 2048, 4096]}
+eval: {lengths: [64, 128, 256, 512, 1024, 2048]}
 grid:
   seed: [0, 1, 2]
   task: [copy, recall]
-  encoding: [sinusoidal, learned, {name: shaw, clip: 32}, {name: t5, max_distance: 32, buckets: 16}, rope, alibi, nope]
+  encoding: [sinusoidal, learned, shaw, {name: t5, max_distance: 32, buckets: 16}, rope, alibi, nope]
