@@ -156,7 +156,7 @@ def confusable_study(rng):
             parent = rng.choice(rows)
             length = max(parent.train_length, rng.choice([64, 128]))
             (row,) = fine_tuned([row], [parent], length, rng.choice([None, "yarn", "linear"]))
-        run = f"{encoding}-copy-s0-{identity.digest(training_of(row))}"
+        run = f"{encoding}-copy-s0-{identity.short_hash(training_of(row))}"
         if names.setdefault(run, row) is row:
             for variant in rng.sample(VARIANTS, 2):
                 own = {"run": run, "exact_match": rng.random(), "length": row.train_length}
