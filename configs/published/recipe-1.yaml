@@ -5,4 +5,4 @@ eval: {lengths: [64, 128, 256, 512, 1024, 2048]}
 grid:
   seed: [0, 1, 2]
   task: [copy, recall]
-  encoding: [sinusoidal, learned, shaw, {name: t5, max_distance: 32, buckets: 16}, rope, alibi, nope]
+  encoding: [sinusoidal, learned, shaw, t5, rope, alibi, nope]
