@@ -60,10 +60,11 @@ def load_study(
     """Checks every cell of the grid, and writes nothing. Parents may be runs in `out`."""
     file = read_config(source, overrides)
     plugins = _Plugins(trust_code, is_stored=bool(file.path and lies_in_a_run(file.path)))
+    stored_recipe = _recipe_of_run(file.path)
     cells = []
     for tree in file.cells:
         with _errors_in(tree):
-            values = {**_recipe_of_run(file.path), **tree.plain()}
+            values = {**stored_recipe, **tree.plain()}
             cells.append(_Cell(tree, read_settings(values, partial(plugins.find, tree))))
     # Only now, so that no mistake in the config waits for a model to download.
     find_once = cache(find_model)
