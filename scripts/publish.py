@@ -182,20 +182,16 @@ def by_length(name, *choices):
 
 
 def by_task(name, *choices):
-    """Exact match at twice the training length. ‡ marks options that differ between the tasks."""
+    """Exact match at twice the training length."""
     panels = _panels(name, choices)
-    labels = []
-    for column in zip(*(panel.series for panel in panels), strict=True):
-        (encoding,) = {series.run.encoding for series in column}
-        is_alike = len({series.label for series in column}) == 1
-        labels.append(column[0].label if is_alike else encoding)
+    (labels,) = {tuple(series.label for series in panel.series) for panel in panels}
     rows = []
     for panel in panels:
         trained = panel.rows[0].train_length
-        cells = []
-        for series, label in zip(panel.series, labels, strict=True):
-            cell = number(series.estimate("exact_match", 2 * trained).mean) + unsolved_flag(series)
-            cells.append(cell if series.label == label else f"{cell} ‡")
+        cells = [
+            number(series.estimate("exact_match", 2 * trained).mean) + unsolved_flag(series)
+            for series in panel.series
+        ]
         rows.append([panel.task, trained, *cells])
     return _markdown(["task", "trained at", *labels], rows)
 

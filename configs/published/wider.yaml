@@ -49,8 +49,7 @@ grid:
   # Keys of several tokens need larger batches and a lower rate.
   - seed: *seeds
     task: [mqar, {name: mqmtar, queries: 1}]
-    # Shaw and T5 with the defaults of 0.3.0
-    encoding: [sinusoidal, learned, {name: shaw, clip: 16}, {name: t5, max_distance: 16, buckets: 8}, rope, alibi]
+    encoding: *six
     model.layers: 4
     train: {length: 32, steps: 2000, batch_size: 48, lr: 0.01}
     eval.lengths: [[32, 64, 128, 256]]
