@@ -76,7 +76,7 @@ def decoded(device, encodings):
     x = torch.randn(3, 40, 64, device=device)
     tokens = torch.randint(8, (3, 40), device=device)
     for name in encodings:
-        sink = name not in ("stick_breaking", "gated_delta")  # which have no softmax
+        sink = name not in ("stick_breaking", "gated_delta", "pointer")  # which refuse one
         options = {"kv_heads": 2, "separators": [1], "canon": True, "gate": True, "sink": sink}
         layer = posx.Attention(64, 4, name, 64, **options).to(device)
         cache = posx.Cache()

@@ -25,6 +25,7 @@ SPECS = [
     {"name": "alibi", "entmax": 1.5},
     {"name": "t5", "window": 5, "log_scale": True},
 ]
+REPLACING = ["gated_delta", "pointer"]  # these take the place of attention itself
 STARTED = []  # the processes of this test, which are killed after it
 
 

@@ -33,6 +33,7 @@ _REGISTRY = {
     "coupled": "coupled:Coupled",
     "rope_2d": "rope_2d:RoPE2D",
     "gated_delta": "gated_delta:GatedDelta",
+    "pointer": "pointer:Pointer",
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from posx.config.identity import ScoreRequest
 from posx.config.run_config import Config
 from posx.encodings.plan import LayerPlan
+from posx.encodings.pointer import Pointer
 from posx.tasks.base import UNSCORED
 from posx.tasks.streams import Stream
 from posx.training.scoring import rounds
@@ -35,16 +36,23 @@ def example_operations(config: Config, request: ScoreRequest) -> float:
     length = request.length
     queries = [length] * (model.layers - 1) + [_scored_tail(config, request)]
     total: float = queries[-1] * config.build_task().vocab_size
+    looks_often = any(not options.look_cost for options in _pointers(config))
     for plan, count in zip(config.encoding.plans(config.sizes), queries, strict=True):
-        mean_keys = _keys_read(plan, length - count / 2)
+        mean_keys = _keys_read(plan, length - count / 2, looks_often)
         total += 2 * length * model.width
         total += count * ((2 + model.gate + 2 * model.ff_ratio) * model.width + 2 * mean_keys)
     return 2 * model.width * total
 
 
-def _keys_read(plan: LayerPlan, at_most: float) -> float:
+def _pointers(config: Config) -> list[Any]:
+    """The options of each `pointer`, which replaces attention and still weighs every key."""
+    members = config.encoding.members("").values()
+    return [member.options for member in members if issubclass(member.cls, Pointer)]
+
+
+def _keys_read(plan: LayerPlan, at_most: float, looks_often: bool) -> float:
     """By each query. A recurrent state costs about as much as one chunk of keys."""
-    few = not plan.attends or plan.path == "sparse"
+    few = not (plan.attends or looks_often) or plan.path == "sparse"
     return min(at_most, plan.window or at_most, _FEW_KEYS if few else at_most)
 
 
@@ -96,7 +104,7 @@ def training_bytes(config: Config, stacked: bool = False) -> dict[str, int]:
     embeddings = 2 * vocab * model.width
     steps = _FLOAT * tokens * model.layers * model.width * (12 + 2 * model.ff_ratio)
     layers = config.encoding.plans(config.sizes)
-    rewritten = any(plan.rewrites or plan.logit_noise for plan in layers)
+    rewritten = any(plan.rewrites or plan.logit_noise for plan in layers) or _pointers(config)
     if stacked or rewritten or any(plan.attends and plan.path != "plain" for plan in layers):
         # The backward pass keeps every block's bias, and for a trained bias its weights too.
         trained = stacked or any(part.cls.learned for part in (encoding, *encoding.parts))

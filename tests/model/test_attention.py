@@ -11,7 +11,7 @@ from posx.model.attention import fast_paths
 from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_model
 from posx.study import load_study
-from tests.helpers import SIX, SPECS, close, encoding_of, python
+from tests.helpers import REPLACING, SIX, SPECS, close, encoding_of, python
 
 SHAW = {"name": "shaw", "clip": 3}
 
@@ -24,7 +24,7 @@ def model_of(encoding, **model):
 @pytest.mark.parametrize(
     ("path", "spec"),
     [
-        *((fast_paths.in_blocks, name) for name in SPECS if name != "gated_delta"),
+        *((fast_paths.in_blocks, name) for name in SPECS if name not in REPLACING),
         (fast_paths.on_named_keys, "coupled"),
         (fast_paths.on_named_keys, {"name": "coupled", "window": 5, "log_scale": True}),
         *(

@@ -23,9 +23,9 @@ from posx.encodings.plan import layer_plans
 from posx.model.attention.reference import attend_plainly, open_block
 from posx.model.build import new_model
 from posx.study import load_study
-from tests.helpers import MIX, SPECS, close, documented, encoding_of, python
+from tests.helpers import MIX, REPLACING, SPECS, close, documented, encoding_of, python
 
-WINDOWED = [{"name": name, "window": 4} for name in ENCODINGS if name not in ("mix", "gated_delta")]
+WINDOWED = [{"name": name, "window": 4} for name in ENCODINGS if name not in ("mix", *REPLACING)]
 OPTIONS = {"canon": True, "gate": True, "sink": True, "qk_norm": True}
 # It reads earlier keys, inputs and tokens, and declares nothing.
 UNAWARE = """
@@ -98,7 +98,7 @@ def in_chunks(forward, length, sizes):
         outputs.append(forward(slice(start, start := start + size), cache))
 
 
-@pytest.mark.parametrize("spec", ["learned", "gated_delta", MIX, *PLUGINS], ids=str)
+@pytest.mark.parametrize("spec", ["learned", *REPLACING, MIX, *PLUGINS], ids=str)
 @torch.no_grad()
 def test_decoding_gives_the_logits_of_one_pass(spec):
     model, tokens = model_of(spec), torch.randint(8, (2, 40))
@@ -170,7 +170,7 @@ def test_any_use_of_a_cache_gives_what_full_passes_give(spec, seed):
             try:
                 cache.rewind(count)
             except posx.PosxError:
-                assert spec == "gated_delta" or length > 16
+                assert spec in REPLACING or length > 16
             else:
                 history = {name: values[:, : length - count] for name, values in history.items()}
         elif action == "copy":
@@ -283,7 +283,7 @@ def test_a_cache_is_refused_under_another_encoding_and_under_checkpointing():
             layer(x, cache=given)
 
 
-@pytest.mark.parametrize("spec", ["rope", "shaw", "conv", "gated_delta"])
+@pytest.mark.parametrize("spec", ["rope", "shaw", "conv", *REPLACING])
 @pytest.mark.parametrize("prompt_in_bf16", [False, True])
 @torch.no_grad()
 def test_a_step_may_have_another_precision_than_the_prompt(spec, prompt_in_bf16):
@@ -302,7 +302,7 @@ def test_a_step_may_have_another_precision_than_the_prompt(spec, prompt_in_bf16)
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)
 def test_heads_of_any_width_train_with_dropout_under_checkpointing(spec):
-    dropout = 0 if spec == "gated_delta" else 0.3
+    dropout = 0 if spec in REPLACING else 0.3
     options = {"head_width": 12, "dropout": dropout, "gate": True, "canon": True}
     layer = posx.Attention(32, 3, spec, 32, separators=[1], **options)
     assert layer.query.weight.shape == (36, 32)
