@@ -9,6 +9,7 @@ from benchmarks import (
     commands,
     layer,
     peer,
+    pointer,
     pretrained,
     recurrence,
     scoring,
@@ -21,7 +22,7 @@ from benchmarks import (
 from posx import devices
 
 PARTS = "sweep demo step profile stacks scoring memory predict decode layer commands solve".split()
-PARTS += ["structure", "recurrence", "pretrained"]  # the last downloads a model
+PARTS += ["structure", "recurrence", "pointer", "pretrained"]  # the last downloads a model
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -76,6 +77,8 @@ if "structure" in arguments.only:
     structure.run(device)
 if "recurrence" in arguments.only:
     recurrence.run(device)
+if "pointer" in arguments.only:
+    pointer.run(device, folder / "pointer")
 if "pretrained" in arguments.only:
     pretrained.speed(device, cores)
     pretrained.decoding(device, cores)

@@ -30,7 +30,7 @@ EXPLICIT = ["kerple", "pope", "stick_breaking", "cope", "path"]
 EXPLICIT += [{"name": "rope", "proportion": 0.75}, {"name": "nope", "entmax": 1.5}]
 
 
-def _ours(name, length, device, out=None):
+def one_pass(name, length, device, out=None):
     """Trained into `out`, if it is given: which keys ALiBi can skip depends on the weights."""
     config = default_config(name, "copy")
     count = max(1, TOKENS // length)
@@ -45,7 +45,7 @@ def _ours(name, length, device, out=None):
 def against_peer(device, threads, out, length=2048):
     rows = []
     for name in peer.ENCODINGS:
-        config, batch, ours = _ours(name, length, device, out)
+        config, batch, ours = one_pass(name, length, device, out)
         settings = peer.settings(config, device)
         contenders = {"posx": ours}
         for setting in settings:
@@ -67,7 +67,7 @@ def against_peer(device, threads, out, length=2048):
 def against_nope(device, threads, out):
     rows = {name: [name] for name in ["nope", *SIX]}
     for length in (2048, 8192):
-        contenders = {name: _ours(name, length, device, out)[2] for name in rows}
+        contenders = {name: one_pass(name, length, device, out)[2] for name in rows}
         with devices.using_threads(threads):
             times = in_turns(contenders, device, 7)
         for name, row in rows.items():
@@ -78,7 +78,7 @@ def against_nope(device, threads, out):
 
 def memory(device):
     what = "GPU memory" if device.type == "cuda" else "resident memory of the whole process"
-    for length, specs in ((MEMORY_LENGTH, SIX), (EXPLICIT_LENGTH, EXPLICIT)):
+    for length, specs in ((MEMORY_LENGTH, [*SIX, "pointer"]), (EXPLICIT_LENGTH, EXPLICIT)):
         rows = []
         for spec in specs:
             command = [sys.executable, "-m", __name__, json.dumps(spec), str(length), str(device)]
@@ -89,7 +89,7 @@ def memory(device):
 
 def _print_peak_bytes(name, length, device):
     with torch.inference_mode():
-        _ours(name, length, device)[2]()
+        one_pass(name, length, device)[2]()
     print(peak_bytes(device))
 
 

@@ -18,6 +18,7 @@ from posx.encodings.waves import without_autocast
 
 _TAPS = 3
 _CHUNK = 64  # rows of weights at a time
+_LOOKS = 32  # at a time in scoring, so that they stay in the CPU's cache
 _LONGEST_IN_CHUNKS = 256  # tokens, in scoring on a CPU
 _MOST_TRANSFORMS = 128  # for one head; the stretches that are too short for that go row by row
 
@@ -50,7 +51,7 @@ class Pointer(Encoding):
         mixer = self.mixers[str(block.layer)]
         x = layer_input(block, "pointer")
         assert block.v is not None
-        # Rounding would flip gates, and the triangular solve has no half precision.
+        # Rounding would flip gates, and the Fourier transform has no half precision.
         exact = torch.promote_types(x.dtype, torch.float32)
         q, k, v, x = (part.to(exact) for part in (block.q, block.k, block.v, x))
         row = q.new_zeros(*q.shape[:2], 0)
@@ -158,29 +159,76 @@ def point_in_chunks(
         hidden = torch.full((count, stop), -torch.inf, dtype=q.dtype, device=q.device).triu_(
             start + 1
         )
-        added = (queries @ k[:, :, :stop].mT + hidden).softmax(-1) * (1 - kept[..., None])
+        looks = (queries @ k[:, :, :stop].mT).add_(hidden).softmax(-1)
+        added = looks * (1 - kept[..., None])
         if start:
             moved = F.pad(F.pad(row, (0, count)), (step, -step))
             added[:, :, 0] += kept[:, :, :1] * moved
-        weights = _carried(added, kept, step)
+        weights = _Carry.apply(added, kept, step)
         outputs.append(weights @ v[:, :, :stop])
         row = weights[:, :, -1]
     return torch.cat(outputs, dim=2), row
 
 
-def _carried(added: Tensor, keep: Tensor, step: int) -> Tensor:
+class _Carry(torch.autograd.Function):
     """Solves w_i = added_i + keep_i (w_(i-1) moved by `step`), for `added` [B, H, Q, K].
 
-    Read with rows that are one longer or shorter, a moved weight stays in its column.
+    Once the rows are skewed, a moved weight stays in its column. With gates of 0 or 1, a row is
+    then the sum over its stretch so far, and its gradient the sum over the rest of the stretch.
     """
-    count = added.shape[2]
-    margins = (count, 0) if step > 0 else (0, count)
-    flat = F.pad(added, margins).flatten(2)
-    skewed = F.pad(flat, (0, step * count)).unflatten(2, (count, -1))
-    links = torch.diag_embed(-keep[:, :, 1:], offset=-1)
-    solved = torch.linalg.solve_triangular(links, skewed, upper=False, unitriangular=True)
-    straight = F.pad(solved.flatten(2), (0, -step * count)).unflatten(2, (count, -1))
-    return straight[..., count:] if step > 0 else straight[..., :-count]
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(added: Tensor, keep: Tensor, step: int) -> Tensor:
+        return _straightened(_same_stretch(keep) @ _skewed(added, step), step)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Tensor, Tensor, int], weights: Tensor) -> None:
+        _, keep, context.step = inputs
+        context.save_for_backward(keep, weights)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+        keep, weights = context.saved_tensors
+        step = context.step
+        of_added = _straightened(_same_stretch(keep).mT @ _skewed(gradient, step), step)
+        arriving, leaving = (slice(1, None), slice(-1))[::step]
+        of_keep = (of_added[:, :, 1:, arriving] * weights[:, :, :-1, leaving]).sum(-1)
+        return of_added, F.pad(of_keep, (1, 0)), None
+
+
+def _same_stretch(keep: Tensor) -> Tensor:
+    """[B, H, Q] -> [B, H, Q, Q]: 1 for the tokens from the last that looked up to each one."""
+    count = keep.shape[2]
+    last_look = (torch.arange(count, device=keep.device) * (keep == 0)).cummax(2).values
+    onward = torch.ones(count, count, dtype=keep.dtype, device=keep.device).triu()
+    return F.embedding(last_look, onward).mul_(onward.T.contiguous())
+
+
+def _skewed(rows: Tensor, step: int) -> Tensor:
+    count, width = rows.shape[2:]
+    if step > 0:  # a row runs into the hidden keys of the one before, which are zeros too
+        return _sheared(rows, first=1 - count, slope=1, width=width, margin=1)
+    return _sheared(rows, first=0, slope=-1, width=width + count, margin=count)
+
+
+def _straightened(skewed: Tensor, step: int) -> Tensor:
+    count, width = skewed.shape[2:]
+    if step > 0:
+        return _sheared(skewed, first=count - 1, slope=-1, width=width, margin=1)
+    return _sheared(skewed, first=0, slope=1, width=width - count, margin=0)
+
+
+def _sheared(rows: Tensor, first: int, slope: int, width: int, margin: int) -> Tensor:
+    """[B, H, Q, K] -> [B, H, Q, width], where row i starts at its column first + slope i.
+
+    The rows are read as one line, with `margin` zeros before each.
+    """
+    padded = F.pad(rows, (margin, 0, 1, 1))
+    stride = padded.shape[3]
+    line = padded.flatten(2)[..., stride + margin + first :]
+    return line.unfold(2, width, stride + slope)[:, :, : rows.shape[2]]
 
 
 def point_by_stretches(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, step: int) -> Tensor:
@@ -210,15 +258,15 @@ def _one_head(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, step: int) -> Tenso
         out[start : start + span] = by_shift[:, step * torch.arange(span)].T
 
     padded = F.pad(v, (0, 0, margin, margin))
-    for at in range(long, len(starts), _CHUNK):
-        own = starts[at : at + _CHUNK]
+    for at in range(long, len(starts), _LOOKS):
+        own = starts[at : at + _LOOKS]
         first = int(own.min())
         stop = int(own.max()) + 1
         logits = q[own] @ keys[:, :stop]
         logits[:, first:].masked_fill_(torch.arange(first, stop) > own[:, None], -torch.inf)
         looks = logits.softmax(-1)
         for shift in range(int(spans[at])):
-            count = int((spans[at : at + _CHUNK] > shift).sum())
+            count = int((spans[at : at + _LOOKS] > shift).sum())
             moved = padded.narrow(0, margin + step * shift, stop)
             out[own[:count] + shift] = looks[:count] @ moved
     return out
