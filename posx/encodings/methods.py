@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from posx.encodings import ENCODINGS
-from posx.encodings.base import Encoding, Sizes, classes_above
+from posx.encodings.base import WEIGHT_HOOKS, Encoding, Sizes, classes_above, hooks_of, in_layer
 from posx.encodings.learned import Clamp, Interpolate
 from posx.encodings.mix import Mix
 from posx.encodings.plan import LayerPlan, attends, combine, layer_plans, plan_layers, plan_of_hooks
@@ -103,10 +103,18 @@ def check_fit(method: Method, sizes: Sizes) -> None:
 
 def applies(method: type[Encoding], cls: type[Encoding], options: Any, layers: int) -> bool:
     """Whether the method would change an encoding of this class, or any part of such a mix."""
-    if method.attention_window is not None and not attends(plan_layers(cls, options, layers)):
+    plans = plan_layers(cls, options, layers)
+    on_weights = not hooks_of(method, target_of(method)).isdisjoint(WEIGHT_HOOKS)
+    if (on_weights or method.attention_window is not None) and not attends(plans):
         return False
-    parts = [part.cls for part in options.parts] if issubclass(cls, Mix) else []
-    return any(_suits(method, kind, options) for kind in (cls, *parts))
+    parts = options.parts if issubclass(cls, Mix) else []
+    suited = [part for part in parts if _suits(method, part.cls, options)]
+    if on_weights and target_of(method) is not Encoding:
+        # Where attention is replaced, that part would get only half of the method.
+        replaced = [plan.layer for plan in plans if not plan.attends]
+        if any(in_layer(part.options, layer) for part in suited for layer in replaced):
+            return False
+    return bool(suited) or _suits(method, cls, options)
 
 
 def built_in_methods(cls: type[Encoding], options: Any, layers: int) -> list[str]:

@@ -99,3 +99,38 @@ def test_the_gate_takes_a_sigmoids_gradient_and_that_of_the_cost(look_cost):
     cost = (1 - straight_through).mean(2).square().sum(1).mean()
     loss = (probe * straight_through).sum() + look_cost * cost
     close(*torch.autograd.grad(keep, logits, probe), *torch.autograd.grad(loss, logits), 1e-12)
+
+
+@pytest.mark.parametrize("kept_share", [0, 0.8])
+def test_a_state_carries_on_as_one_pass_does(kept_share):
+    q, k, v, keep = arguments(150, kept_share)
+    for step in (1, -1):
+        early = (x[:, :, :37] for x in (q, k, v, keep))
+        _, row = point_in_chunks(*early, step, keep[:, :, :0])
+        late, _ = point_in_chunks(q[:, :, 37:], k, v, keep[:, :, 37:], step, row)
+        close(late, point(q, k, v, keep, step)[:, :, 37:], 1e-10)
+
+
+def test_a_method_that_changes_weights_is_refused_where_attention_is_replaced():
+    def mix(rope_layers):
+        parts = [{"name": "pointer", "layers": [0]}, {"name": "rope", "layers": rope_layers}]
+        return encoding_of({"name": "mix", "parts": parts})
+
+    class Biased(posx.Encoding):
+        def score(self, block):
+            return -block.distance.float()
+
+    assert mix([1]).extended("rerope", 128).plans[1].path == "near_and_far"
+    for encoding, method in ((mix([0, 1]), "rerope"), (encoding_of("pointer"), Biased)):
+        with pytest.raises(posx.PosxError, match="does not apply"):
+            encoding.extended(method, 128)
+
+
+@pytest.mark.slow
+def test_it_learns_to_copy_repetitive_strings_far_past_its_length():
+    train = {"length": 32, "steps": 250, "growth_share": 0, "decay_share": 0.6, "average": None}
+    config = {"encoding": {"name": "pointer", "look_cost": 0.03}, "train": train}
+    config |= {"task": {"name": "copy", "repetitive": True}, "model": {"layers": 1}}
+    rows = posx.train({**config, "eval": {"lengths": [2048], "examples": 16}})
+    rows = posx.evaluate(rows.path[0])
+    assert rows.set_index("length").exact_match[2048] >= 0.9

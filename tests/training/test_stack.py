@@ -56,6 +56,7 @@ def test_a_stacked_run_matches_the_same_run_alone(name, device):
         {"encoding": {"name": "rope", "fixed_log_scale": 0.3}, "model.qk_norm": True},
         {"train.optimizer": "adamw", "train.average": None, "task": "recall"},
         {"model": {"canon": True, "gate": True, "sink": True}},
+        {"encoding": {"name": "pointer", "look_cost": 0.5}, "model.heads": 4},
     ],
 )
 @pytest.mark.filterwarnings("error")
