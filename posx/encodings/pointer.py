@@ -150,21 +150,20 @@ def point(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, step: int) -> Tensor:
 def point_in_chunks(
     q: Tensor, k: Tensor, v: Tensor, keep: Tensor, step: int, row: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For the last Q of T tokens, given the row [B, H, T - Q] before them. Also gives their last."""
+    """For the last Q of T tokens, given the row [B, H, T - Q] before them. Gives theirs too."""
     outputs = []
     for queries, kept in zip(q.split(_CHUNK, 2), keep.split(_CHUNK, 2), strict=True):
         count = queries.shape[2]
         start = row.shape[2]
         stop = start + count
-        hidden = torch.full((count, stop), -torch.inf, dtype=q.dtype, device=q.device).triu_(
-            start + 1
-        )
+        hidden = torch.full((count, stop), -torch.inf, dtype=q.dtype, device=q.device)
+        hidden = hidden.triu(start + 1)
         looks = (queries @ k[:, :, :stop].mT).add_(hidden).softmax(-1)
         added = looks * (1 - kept[..., None])
         if start:
             moved = F.pad(F.pad(row, (0, count)), (step, -step))
             added[:, :, 0] += kept[:, :, :1] * moved
-        weights = _Carry.apply(added, kept, step)
+        weights = _Carry.apply(added, kept, _same_stretch(kept), step)
         outputs.append(weights @ v[:, :, :stop])
         row = weights[:, :, -1]
     return torch.cat(outputs, dim=2), row
@@ -180,22 +179,23 @@ class _Carry(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(added: Tensor, keep: Tensor, step: int) -> Tensor:
-        return _straightened(_same_stretch(keep) @ _skewed(added, step), step)
+    def forward(added: Tensor, keep: Tensor, same_stretch: Tensor, step: int) -> Tensor:
+        return _straightened(same_stretch @ _skewed(added, step), step)
 
     @staticmethod
-    def setup_context(context: Any, inputs: tuple[Tensor, Tensor, int], weights: Tensor) -> None:
-        _, keep, context.step = inputs
-        context.save_for_backward(keep, weights)
+    def setup_context(context: Any, inputs: tuple, weights: Tensor) -> None:
+        _, _, same_stretch, context.step = inputs
+        context.save_for_backward(same_stretch, weights)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
-        keep, weights = context.saved_tensors
+    def backward(context: Any, gradient: Tensor) -> tuple:  # type: ignore[override]
+        same_stretch, weights = context.saved_tensors
         step = context.step
-        of_added = _straightened(_same_stretch(keep).mT @ _skewed(gradient, step), step)
-        arriving, leaving = (slice(1, None), slice(-1))[::step]
+        of_added = _straightened(same_stretch.mT @ _skewed(gradient, step), step)
+        arriving = slice(1, None) if step > 0 else slice(-1)
+        leaving = slice(-1) if step > 0 else slice(1, None)
         of_keep = (of_added[:, :, 1:, arriving] * weights[:, :, :-1, leaving]).sum(-1)
-        return of_added, F.pad(of_keep, (1, 0)), None
+        return of_added, F.pad(of_keep, (1, 0)), None, None
 
 
 def _same_stretch(keep: Tensor) -> Tensor:
