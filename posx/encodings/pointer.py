@@ -6,6 +6,7 @@
 `point` is that definition. `point_in_chunks` and `point_by_stretches` give the same, faster.
 """
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -63,12 +64,12 @@ class Pointer(Encoding):
         outputs = []
         rows = []
         with without_autocast(x):
-            for heads, step, inputs in mixer(q, k, v, x):
+            for heads, step, (queries, keys, values, keep) in mixer(q, k, v, x):
                 last = row[:, heads]
                 if scoring_on_cpu and q.shape[2] > _LONGEST_IN_CHUNKS:
-                    out = point_by_stretches(*inputs, step)
+                    out = point_by_stretches(queries, keys, values, keep, step)
                 else:
-                    out, last = point_in_chunks(*inputs, step, last)
+                    out, last = point_in_chunks(queries, keys, values, keep, step, last)
                 outputs.append(out)
                 rows.append(last)
         return torch.cat(outputs, dim=1).to(block.v.dtype), (k, v, torch.cat(rows, dim=1))
@@ -124,7 +125,7 @@ class _Keep(torch.autograd.Function):
         context.save_for_backward(logits, keep)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         logits, keep = context.saved_tensors
         batch, _, length = keep.shape
         looking = 1 - keep.mean(2, keepdim=True)
@@ -188,7 +189,7 @@ class _Carry(torch.autograd.Function):
         context.save_for_backward(same_stretch, weights)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple:
         same_stretch, weights = context.saved_tensors
         step = context.step
         of_added = _straightened(same_stretch.mT @ _skewed(gradient, step), step)
@@ -233,8 +234,10 @@ def _sheared(rows: Tensor, first: int, slope: int, width: int, margin: int) -> T
 
 def point_by_stretches(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, step: int) -> Tensor:
     """The same as `point`, for gates of 0 or 1. Only the tokens that look are given a softmax."""
-    heads = zip(*(x.flatten(0, 1) for x in (q, k, v, keep)), strict=True)
-    return torch.stack([_one_head(*head, step) for head in heads]).view(q.shape)
+    out = torch.empty_like(q)
+    for head in product(*map(range, q.shape[:2])):
+        out[head] = _one_head(q[head], k[head], v[head], keep[head], step)
+    return out
 
 
 def _one_head(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, step: int) -> Tensor:
