@@ -8,7 +8,7 @@ from typing import Any
 
 from posx.encodings import CLASS_HOMES as _ENCODING_HOMES
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 
 _TASKS = "Addition Copy FlipFlop MQAR MQMTAR Needle Parity Recall Reverse Sort Text Zoology"
 # Imported on first use, so that `posx --help` and `posx report` never load torch.

@@ -18,7 +18,7 @@ import posx
 from posx.cli.app import app
 from tests.helpers import ROOT, close, weights, write_config
 
-FIRST, SECOND, THIRD = RELEASES = ("0.1.0", "0.2.0", "0.3.0")
+FIRST, SECOND, THIRD, FOURTH = RELEASES = ("0.1.0", "0.2.0", "0.3.0", "0.4.0")
 _LABELS_WITH_OLD_DEFAULTS = {
     "t5": "t5(buckets=7, max_distance=14)",
     "mix(gated_delta(layers=[0]), shaw(layers=[1]))": (
@@ -139,7 +139,8 @@ def test_a_stored_study_opens_whole(cli, release):
     stored["settings"] = [json.dumps({"recipe": 1, **json.loads(text)}) for text in stored.settings]
     stored["settings"] = stored.settings.str.replace("/tmp/study/", "")
     stored["solved"] = stored.solved.where(stored.status != "pending")  # which has no verdict
-    stored["label"] = stored.label.replace(_LABELS_WITH_OLD_DEFAULTS)
+    if release != FOURTH:
+        stored["label"] = stored.label.replace(_LABELS_WITH_OLD_DEFAULTS)
     for source in ("results/results.csv", "results"):
         cli("report", source, "--out", "again", "--tables-only")
         again = pd.read_csv("again/results.csv")
@@ -149,7 +150,9 @@ def test_a_stored_study_opens_whole(cli, release):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("release", "rows"), [(FIRST, 18), (SECOND, 28), (THIRD, 18)])
+@pytest.mark.parametrize(
+    ("release", "rows"), [(FIRST, 18), (SECOND, 28), (THIRD, 18), (FOURTH, 16)]
+)
 def test_a_stored_study_trains_nothing_again_and_scores_alike(release, rows):
     copy_study(release)
     stored, before = pd.read_csv("results/results.csv").query("status == 'ok'"), weights("results")
@@ -166,7 +169,7 @@ def test_a_stored_study_trains_nothing_again_and_scores_alike(release, rows):
     assert list(both.loss_y) == pytest.approx(list(both.loss_x), 1e-4)
 
 
-@pytest.mark.parametrize("release", [SECOND, THIRD])
+@pytest.mark.parametrize("release", [SECOND, THIRD, FOURTH])
 def test_stored_runs_give_the_same_logits(release):
     copy_study(release)
     for run, expected in pinned(release, "logits").items():
