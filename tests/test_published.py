@@ -144,3 +144,14 @@ def test_a_record_keeps_the_rules_that_all_share(name):
     assert len(series.seeds) == 3 and max(series.seeds) < 100
     assert all(row.examples >= 256 for row in series.rows)
     assert all(training_minutes(name, seed) <= 15 for seed in series.seeds)
+
+
+def test_the_pointer_record_keeps_its_rules_and_bears_out_the_readme():
+    cells = load_study(config_of("pointer-record")).cells
+    settings = {short_hash({**c.to_dict(), "task": 0, "seed": 0, "eval": 0}) for c in cells}
+    assert len(settings) == 1 and cells[0].train.length == 64
+    assert max(config.seed for config in cells) < 100
+    rows = [row for row in document("pointer-record").rows if row.length == 65_536]
+    assert len(rows) == 6 * 5
+    assert all(row.examples >= 16 and row.train_seconds < 180 for row in rows)
+    assert all(row.exact_match == 1 for row in rows if row.task != "parity")
