@@ -3,6 +3,7 @@
 x-seeds: &seeds [0, 1, 2]
 x-six: &six [sinusoidal, learned, shaw, t5, rope, alibi]
 x-recent: &recent [coupled, rope_2d, gated_delta, {name: gated_delta, layers: [0]}]
+x-pointers: &pointers [pointer, {name: mix, parts: [{name: pointer, layers: [0]}, {name: rope, layers: [1]}]}]
 x-repetitive: &repetitive {name: copy, repetitive: true}
 eval: {lengths: [64, 128, 256, 512]}
 grid:
@@ -32,6 +33,9 @@ grid:
   - seed: *seeds
     task: [copy, *repetitive, recall]
     encoding: *recent
+  - seed: *seeds
+    task: [copy, *repetitive, recall]
+    encoding: *pointers
   - seed: *seeds
     task: [copy, *repetitive, recall]
     encoding: nope
