@@ -9,5 +9,5 @@ x-runs: &runs
   seed: [0, 1, 2, 3, 4]
 grid:
   # Both entries score the same runs.
-  - {<<: *runs, eval: {lengths: [64, 4096], examples: 128}}
   - {<<: *runs, eval: {lengths: [65536], examples: 16}}
+  - {<<: *runs, eval: {lengths: [64, 4096], examples: 128}}

@@ -148,8 +148,10 @@ def test_a_record_keeps_the_rules_that_all_share(name):
 
 def test_the_pointer_record_keeps_its_rules_and_bears_out_the_readme():
     cells = load_study(config_of("pointer-record")).cells
-    settings = {short_hash({**c.to_dict(), "task": 0, "seed": 0, "eval": 0}) for c in cells}
-    assert len(settings) == 1 and cells[0].train.length == 64
+    assert len({(c.encoding.label, c.model.model_dump_json()) for c in cells}) == 1
+    # The shortest example is by default the task's own.
+    assert len({c.train.model_dump_json(exclude={"min_length"}) for c in cells}) == 1
+    assert cells[0].train.length == 64
     assert max(config.seed for config in cells) < 100
     rows = [row for row in document("pointer-record").rows if row.length == 65_536]
     assert len(rows) == 6 * 5
