@@ -1,14 +1,16 @@
 """pointer: its training step against RoPE's, and its scoring against attention's."""
 
+from functools import partial
+
 import torch
 
 from benchmarks.scoring import one_pass
+from benchmarks.steps import ROUNDS, STEPS, take_steps
 from benchmarks.timing import default_config, in_turns, print_table, ratio, spread
 from posx import devices
 from posx.training.trainer import Trainer
 
 LENGTH = 16_384
-STEPS = 20  # in a round
 COSTED = {"name": "pointer", "look_cost": 0.03}
 
 
@@ -19,24 +21,14 @@ def run(device, out):
 
 
 def step(device):
-    rope, pointer = in_turns(
-        {name: _steps(name, device) for name in ("rope", "pointer")}, device, 9
-    ).values()
+    contenders = {}
+    for name in ("rope", "pointer"):
+        trainer = Trainer(default_config(name, "copy"), device, "float32")
+        contenders[name] = partial(take_steps, trainer)
+    rope, pointer = in_turns(contenders, device, ROUNDS).values()
     row = [spread(rope, per=STEPS), spread(pointer, per=STEPS), f"{ratio(pointer, rope):.2f}x"]
     header = ["rope, ms", "pointer, ms", "of rope's"]
     print_table("A step of the default model on copy, one thread", header, [row])
-
-
-def _steps(encoding, device):
-    config = default_config(encoding, "copy")
-    trainer = Trainer(config, device, "float32")
-    trainer.step = config.train.steps // 2  # by when the examples have their full length
-
-    def work():
-        for _ in range(STEPS):
-            trainer.advance()
-
-    return work
 
 
 def scoring(device, out):

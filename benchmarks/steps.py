@@ -17,7 +17,7 @@ FIRST_STEP = 1000
 ROUNDS = 7
 
 
-def _ours(trainer):
+def take_steps(trainer):
     trainer.step = FIRST_STEP
     for _ in range(STEPS):
         trainer.advance()
@@ -45,7 +45,7 @@ def run(device, threads):
             contenders = {
                 s: partial(_theirs, peer.Peer(config, device, s), batches) for s in settings
             }
-            contenders["posx"] = partial(_ours, trainer)
+            contenders["posx"] = partial(take_steps, trainer)
             contenders["batches"] = partial(_batches, config, trainer.task)
             with devices.using_threads(threads):
                 times = in_turns(contenders, device, ROUNDS)
@@ -73,7 +73,7 @@ def profile(device, name="sinusoidal"):
     config = default_config(name, "copy")
     trainer = Trainer(config, device, "float32")
     rival = peer.Peer(config, device, peer.Setting(True, "float32"))
-    sides = [partial(_ours, trainer), partial(_theirs, rival, _batches(config, trainer.task))]
+    sides = [partial(take_steps, trainer), partial(_theirs, rival, _batches(config, trainer.task))]
     kinds = {
         "aten::mm": "linear layers",
         "aten::bmm": "Muon's products",
